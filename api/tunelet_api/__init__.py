@@ -1,0 +1,1 @@
+"""The formats that the operator, the pods and the CLI share. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Training. It knows a work directory and nothing of storage or Kubernetes."""

@@ -1,0 +1,118 @@
+"""The CustomResourceDefinition, from the models: pydantic's JSON schema reduced to Kubernetes' structural subset."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tunelet_api import identity, spec
+from tunelet_api.schema import Rule
+from tunelet_api.status import Status
+
+Schema = dict[str, Any]
+
+_COLUMNS = (
+    ("Phase", "string", ".status.phase"),
+    ("Step", "integer", ".status.progress.step"),
+    ("Of", "integer", ".status.progress.totalSteps"),
+    ("Loss", "number", ".status.progress.loss"),
+    ("ETA", "string", ".status.eta"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+)
+_WIDE_COLUMNS = (
+    ("Restarts", "integer", ".status.restarts"),
+    ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason'),
+    ("Output", "string", ".spec.output.uri"),
+)
+
+
+def _add_rules(schema: Schema, rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        schema.setdefault("x-kubernetes-validations", []).append({"rule": rule.cel, "message": rule.message})
+
+
+def _structural(node: Schema, definitions: Schema, with_defaults: bool) -> Schema:
+    node = dict(node)
+    if "anyOf" in node:
+        (only,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
+        node = only | node
+    if "$ref" in node:
+        name = node.pop("$ref").rpartition("/")[2]
+        node = definitions[name] | node
+        _add_rules(node, getattr(getattr(spec, name, None), "rules", ()))
+        if "default" in node:
+            node["default"] = node["default"] and {}  # The fields' own defaults then fill it.
+    node.pop("title", None)
+    if node.get("default") is None or not with_defaults:
+        node.pop("default", None)
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if exclusive in node:
+            node[bound], node[exclusive] = node[exclusive], True
+    if "description" in node:
+        node["description"] = " ".join(node["description"].split())
+    if "properties" in node:
+        node.pop("additionalProperties", None)
+        node["properties"] = {
+            name: _structural(child, definitions, with_defaults) for name, child in node["properties"].items()
+        }
+    for key in node.keys() & {"items", "additionalProperties"}:
+        node[key] = _structural(node[key], definitions, with_defaults)
+    return node
+
+
+def _freeze(schema: Schema, field: str) -> None:
+    """On the parent, as a rule on the field itself does not run when the field is added or removed."""
+    section, _, name = field.rpartition(".")
+    parent = schema["properties"][section] if section else schema
+    parent.setdefault("x-kubernetes-validations", []).append(
+        {
+            "rule": f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name})",
+            "message": f"{field} is immutable: delete the job and apply it again, or apply one with another name",
+        }
+    )
+    parent["properties"][name]["description"] += " Immutable."
+
+
+def spec_schema() -> Schema:
+    source = spec.Spec.model_json_schema()
+    schema = _structural(source, source.pop("$defs"), with_defaults=True)
+    _add_rules(schema, spec.CLUSTER_RULES)
+    for field in identity.IMMUTABLE:
+        _freeze(schema, field)
+    return schema | {"description": "What to train, on what, and where the result goes."}
+
+
+def status_schema() -> Schema:
+    source = Status.model_json_schema()
+    return _structural(source, source.pop("$defs"), with_defaults=False) | {"description": "What happens, and why."}
+
+
+def crd() -> Schema:
+    columns = [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS]
+    wide = [{"name": name, "type": kind, "jsonPath": path, "priority": 1} for name, kind, path in _WIDE_COLUMNS]
+    schema = {
+        "type": "object",
+        "description": "Fine-tunes a language model and publishes the adapter in object storage.",
+        "required": ["spec"],
+        "properties": {"spec": spec_schema(), "status": status_schema()},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{spec.PLURAL}.{spec.GROUP}"},
+        "spec": {
+            "group": spec.GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": spec.KIND, "plural": spec.PLURAL, "singular": spec.KIND.lower(), "shortNames": ["ftj"]},
+            "versions": [
+                {
+                    "name": spec.VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": columns + wide,
+                    "schema": {"openAPIV3Schema": schema},
+                }
+            ],
+        },
+    }

@@ -1,0 +1,55 @@
+"""Which fields decide what a job learns. They are immutable, and an output belongs to one set of their values."""
+
+import hashlib
+import json
+from typing import Any
+
+from tunelet_api.spec import Spec
+
+FIELDS = (
+    "model.uri",
+    "model.revision",
+    "model.dtype",
+    "method",
+    "lora.rank",
+    "lora.alpha",
+    "lora.dropout",
+    "lora.targets",
+    "data.train",
+    "data.format",
+    "data.columns",
+    "data.systemPrompt",
+    "data.lossOn",
+    "data.maxLength",
+    "data.overlong",
+    "data.shuffle",
+    "training.epochs",
+    "training.maxSteps",
+    "training.globalBatchSize",
+    "training.learningRate",
+    "training.schedule",
+    "training.warmupRatio",
+    "training.warmupSteps",
+    "training.weightDecay",
+    "training.maxGradNorm",
+    "training.seed",
+)
+IMMUTABLE = (*FIELDS, "output.uri")
+
+_DEFAULTS = Spec.model_validate({"model": {"uri": "\0"}, "data": {"train": ["\0"]}, "output": {"uri": "\0"}})
+
+
+def _values(spec: Spec) -> dict[str, Any]:
+    plain = spec.resolved().plain()
+    paths = (field.rpartition(".") for field in FIELDS)
+    return {section + dot + name: (plain[section] if section else plain).get(name) for section, dot, name in paths}
+
+
+def settings(spec: Spec) -> dict[str, Any]:
+    """Only the values that differ from the default, so that a field added later changes no stored job's identity."""
+    defaults = _values(_DEFAULTS)
+    return {field: value for field, value in _values(spec).items() if value != defaults[field]}
+
+
+def digest(value: Any) -> str:
+    return "sha256:" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,39 @@
+"""How a pod's programs learn their place in the gang: from environment variables named after these fields."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+
+def variable(field: str) -> str:
+    return f"TUNELET_{field.upper()}"
+
+
+class Placement(BaseModel):
+    job_file: Path
+    work_dir: Path
+    owner: str
+    """Tells this job from another with the same manifest: the FineTuneJob's uid."""
+    attempt: int
+    """Counts that owner's attempts, from 0."""
+    gang: str
+    """The same in all pods of one attempt, and never used again: the batch Job's uid."""
+    node: int
+    master_address: str
+    master_port: int
+    cpus: int
+    outcome_file: Path
+    status_port: int | None = None
+    shared_host: bool = False
+    """All nodes run on one machine, and share out its GPUs."""
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Self:
+        return cls.model_validate(
+            {field: environment[variable(field)] for field in cls.model_fields if variable(field) in environment}
+        )
+
+    def environment(self) -> dict[str, str]:
+        return {variable(field): str(value) for field, value in self if value is not None}

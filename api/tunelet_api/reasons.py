@@ -1,0 +1,81 @@
+"""Every reason that a condition can give. The table in docs/failure-modes.md is generated from `Reason`."""
+
+from enum import Enum, StrEnum
+from typing import Self
+
+
+class Retry(Enum):
+    NEVER = "fails at once"
+    COUNTED = "restarts, up to `run.backoffLimit` times"
+    FREE = "restarts, using no retry"
+    WAIT = "waits"
+
+
+class Reason(StrEnum):
+    """Why a job waits, restarts or fails."""
+
+    retry: Retry
+    fix: str
+
+    def __new__(cls, value: str, retry: Retry = Retry.COUNTED, fix: str = "") -> Self:
+        member = str.__new__(cls, value)
+        member._value_, member.retry, member.fix = value, retry, fix
+        return member
+
+    INVALID_SPEC = "InvalidSpec", Retry.NEVER, "Correct the manifest."
+    DATA_NOT_FOUND = "DataNotFound", Retry.NEVER, "Check data.train."
+    DATA_INVALID = "DataInvalid", Retry.NEVER, "Correct the file, or the settings under data."
+    DATA_CHANGED = "DataChanged", Retry.NEVER, "Restore the data, choose another output.uri, or set output.overwrite."
+    MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri, and model.tokenSecret for a gated model."
+    MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
+    STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and their rights."
+    BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
+    OUTPUT_IN_USE = "OutputInUse", Retry.NEVER, "Choose another output.uri, or set output.overwrite."
+    OUTPUT_TAKEN_OVER = "OutputTakenOver", Retry.NEVER, "Give each job an output.uri of its own."
+    CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
+    EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
+    NON_FINITE_LOSS = "NonFiniteLoss", Retry.NEVER, "Lower training.learningRate, or set model.dtype to float32."
+    OUT_OF_MEMORY = (
+        "OutOfMemory",
+        Retry.NEVER,
+        "Lower training.microBatchTokens, set training.gradientCheckpointing, or give the container more memory.",
+    )
+    STORAGE_UNAVAILABLE = "StorageUnavailable", Retry.COUNTED, "Check storage.endpoint, the network and the store."
+    INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job starts."
+    PEER_LOST = "PeerLost", Retry.COUNTED, "Check the network between the pods."
+    NODE_PRESSURE = "NodePressure", Retry.COUNTED, "Request enough memory and ephemeral-storage in resources."
+    CRASHED = "Crashed", Retry.COUNTED, "The container's log has the details."
+    INTERRUPTED = "Interrupted", Retry.FREE, "The job goes on from its last checkpoint."
+    SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job goes on from its last checkpoint."
+    UNSCHEDULABLE = "Unschedulable", Retry.WAIT, "Lower resources or parallel.nodes, or add nodes."
+    IMAGE_UNAVAILABLE = "ImageUnavailable", Retry.WAIT, "Check the chart's trainer.image and imagePullSecrets."
+    CONFIG_MISSING = "ConfigMissing", Retry.WAIT, "Create it in the job's namespace."
+    CREATION_REFUSED = "CreationRefused", Retry.WAIT, "Check the namespace's quota and policies, and podTemplate."
+
+
+class Milestone(StrEnum):
+    """The reasons of conditions when all is well."""
+
+    PODS_PENDING = "PodsPending"
+    PODS_SCHEDULED = "PodsScheduled"
+    STAGING = "Staging"
+    TRAINING = "Training"
+    PUBLISHING = "Publishing"
+    CHECKPOINT_STORED = "CheckpointStored"
+    SUSPENDED = "Suspended"
+    RESUMED = "Resumed"
+    COMPLETED = "Completed"
+
+
+class JobError(Exception):
+    """A failure whose cause is known. It reaches the user as one message, without a traceback."""
+
+    def __init__(self, reason: Reason, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason
+
+    @property
+    def message(self) -> str:
+        # A pod's termination message holds 4096 bytes, and the report must fit beside this.
+        cause = " ".join(str(self).split()).encode(errors="replace")[:1200].decode(errors="ignore")
+        return f"{cause.rstrip('.')}. {self.reason.fix}"

@@ -1,0 +1,96 @@
+"""What a pod tells the operator: a `Report` at /status while it runs, an `Outcome` as its termination message."""
+
+from typing import Final, Self
+
+from tunelet_api.reasons import JobError, Reason, Retry
+from tunelet_api.schema import Record
+
+STATUS_PORT: Final = 8470
+
+
+class Progress(Record):
+    step: int
+    """Optimizer steps done."""
+    total_steps: int
+    """Optimizer steps in the whole job."""
+    percent: int
+    """Share of the steps that is done."""
+    loss: float | None = None
+    """Mean loss per trained token in the last step."""
+    tokens_per_second: int | None = None
+    """Tokens of the examples, without padding, over all processes and the last 20 steps."""
+    eta_seconds: int | None = None
+    """Time left at the speed of the last 20 steps."""
+    peak_memory_bytes: int | None = None
+    """Most memory that the first process has held: on its GPU if it has one, else resident."""
+
+    @classmethod
+    def at(cls, step: int, total_steps: int, loss: float | None) -> Self:
+        rounded = None if loss is None else float(f"{loss:.4g}")
+        return cls(step=step, total_steps=total_steps, percent=100 * step // total_steps, loss=rounded)
+
+
+class DataCounts(Record):
+    rows: int
+    """Rows read."""
+    examples: int
+    """Rows that are trained on."""
+    truncated: int
+    """Examples cut to `data.maxLength`."""
+    dropped: int
+    """Rows left out: overlong, or without a token to train."""
+
+
+class StoredCheckpoint(Record):
+    step: int
+    """Steps done when it was taken."""
+    uri: str
+    """Its folder."""
+
+
+class Artifact(Record):
+    uri: str
+    """The folder `final/`."""
+    digest: str
+    """SHA-256 of its manifest.json, which holds the checksum of every file."""
+
+
+class Facts(Record):
+    """The part of a report that stands in the job's status as it is."""
+
+    progress: Progress | None = None
+    """How far training is."""
+    data: DataCounts | None = None
+    """What became of the rows."""
+    trainable_parameters: int | None = None
+    """Number of values in the adapter."""
+    resumed_from_step: int | None = None
+    """Step of the checkpoint that the current attempt started from; absent if it started afresh."""
+    checkpoint: StoredCheckpoint | None = None
+    """The newest complete checkpoint."""
+    artifact: Artifact | None = None
+    """The result, once it is converted, checked and stored."""
+
+
+class Failure(Record):
+    # Not a `Reason`, as a newer pod may give one that this operator lacks.
+    reason: str
+    message: str
+
+    @classmethod
+    def of(cls, error: JobError) -> Self:
+        return cls(reason=error.reason.value, message=error.message)
+
+    @property
+    def retry(self) -> Retry:
+        return next((reason.retry for reason in Reason if reason == self.reason), Retry.COUNTED)
+
+
+class Report(Facts):
+    storage_trouble: Failure | None = None
+    """Why the sidecar cannot store anything at the moment."""
+
+
+class Outcome(Record):
+    report: Report = Report()
+    failure: Failure | None = None

@@ -1,0 +1,99 @@
+"""The formats under `output.uri`. Users keep these for years: raise `FORMAT_VERSION` only with a migration."""
+
+import re
+from datetime import date
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Final
+
+from pydantic import AfterValidator
+
+from tunelet_api.schema import Record
+
+FORMAT_VERSION: Final = 1
+
+CLAIM: Final = "claim.json"
+MANIFEST: Final = "manifest.json"
+METRICS: Final = "metrics.jsonl"
+CHECKPOINTS: Final = "checkpoints"
+EXPORTS: Final = "exports"
+RECEIPTS: Final = "receipts"
+FINAL: Final = "final"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(name: str) -> int | None:
+    match = re.fullmatch(r"step-([0-9]{8,})", name)
+    return int(match[1]) if match else None
+
+
+def step_folder(kind: str, step: int) -> str:
+    return f"{kind}/{step_name(step)}"
+
+
+def inside_folder(name: str) -> str:
+    path = PurePosixPath(name)
+    if not path.parts or path.is_absolute() or ".." in path.parts:
+        raise ValueError(f"{name!r} leads out of its folder")
+    return name
+
+
+class StoredFile(Record):
+    size: int
+    sha256: str
+
+
+Files = dict[Annotated[str, AfterValidator(inside_folder)], StoredFile]
+
+
+class Provenance(Record):
+    """What a run was made from. Whatever resumes it must be made from the same."""
+
+    identity: str
+    settings: dict[str, Any]
+    """What `identity` is the hash of, so that a refusal can name the difference."""
+    model_revision: str | None = None
+    data_digest: str
+    started_on: date
+    """Some chat templates print today's date. They are given this one in every attempt."""
+
+
+class Manifest(Record):
+    """Written last: a folder counts only once it has one."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    files: Files
+    provenance: Provenance
+
+
+class Receipt(Record):
+    """One pod's word that its part of a checkpoint is stored."""
+
+    files: Files
+
+
+class Claim(Record):
+    """Names the one gang that may write to an output, and the step that all of its pods start from."""
+
+    format_version: int = FORMAT_VERSION
+    job: str
+    owner: str
+    attempt: int
+    gang: str
+    resume_step: int
+    provenance: Provenance
+
+
+class StepMetrics(Record):
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    learning_rate: float
+    tokens: int
+    supervised_tokens: int
+    seconds: float

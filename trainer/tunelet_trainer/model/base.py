@@ -1,0 +1,48 @@
+"""Loads the frozen base model."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import Spec
+
+
+def load_base(model_dir: Path, spec: Spec, device: torch.device) -> PreTrainedModel:
+    """In evaluation mode: the model's own dropout would make the result depend on the layout."""
+    dtype = spec.model.dtype
+    if dtype == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = "bfloat16" if fast else "float32"
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(
+            model_dir,
+            dtype=getattr(torch, dtype),
+            device_map={"": device},
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise JobError(Reason.MODEL_INVALID, f"{spec.model.uri} does not load: {error}") from error
+    # transformers fills these with random values and only warns.
+    if absent := sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])]):
+        raise JobError(
+            Reason.MODEL_INVALID,
+            f"{spec.model.uri} lacks {len(absent)} of the weights that its config.json describes, such as {absent[0]}",
+        )
+    return model.requires_grad_(False).eval()
+
+
+def recompute_activations(model: PreTrainedModel) -> None:
+    try:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    except ValueError as error:
+        raise JobError(Reason.INVALID_SPEC, f"training.gradientCheckpointing: {error}") from error
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # A layer recomputes only in training mode; its parts stay as they are.

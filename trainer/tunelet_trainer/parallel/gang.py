@@ -1,0 +1,49 @@
+"""This process among the others of its attempt."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.api import CheckpointException
+
+from tunelet_api.reasons import JobError, Reason
+
+
+@contextmanager
+def talking_to_peers() -> Iterator[None]:
+    """Marks a failed exchange, so that status shows the failure of the process that went away instead."""
+    try:
+        yield
+    except CheckpointException as error:
+        raise RuntimeError(f"The checkpoint could not be written or read: {error}") from error
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo raises nothing more particular.
+        raise JobError(Reason.PEER_LOST, f"Contact with another training process was lost: {error}") from error
+
+
+class Gang:
+    def __init__(self, local_rank: int) -> None:
+        self.device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        with talking_to_peers():
+            # Flags and checkpoint plans are CPU tensors, and go over gloo also where NCCL carries the gradients.
+            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(minutes=30))
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.leads_pod = local_rank == 0
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        with talking_to_peers():
+            dist.all_reduce(tensor)
+        return tensor
+
+    def anyone(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any process has it set. It is also a barrier."""
+        return [bool(count) for count in self.add_up(torch.tensor(flags, dtype=torch.int32))]
+
+    def leave(self) -> None:
+        dist.destroy_process_group()

@@ -1,0 +1,117 @@
+"""The work directory: all that stage, trainer and sidecar of one pod know of each other.
+
+Each file has one writer and appears by a rename, so any of them may die at any moment.
+"""
+
+import os
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Self, TypeVar
+
+from tunelet_api.placement import Placement
+from tunelet_api.reasons import Reason
+from tunelet_api.report import DataCounts, Failure, Outcome, Report
+from tunelet_api.schema import Record
+from tunelet_api.spec import FineTuneJob
+from tunelet_api.stored import Provenance, step_name, step_of
+
+R = TypeVar("R", bound=Record)
+
+_OUTBOX_BYTES = 256 * 2**20
+
+
+class Staged(Record):
+    """What `stage` prepared. An output that already holds the result needs none of it."""
+
+    provenance: Provenance
+    model_dir: Path
+    model_name: str
+    """The base model as the user knows it."""
+    stop_token: int | None
+    """The token that ends an answer."""
+    data: DataCounts
+    total_steps: int
+    resume_step: int
+
+
+def write(path: Path, record: Record) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(record.model_dump_json(exclude_none=True), encoding="utf-8")
+    draft.replace(path)
+
+
+def read(path: Path, kind: type[R]) -> R | None:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+class WorkDir:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        root = placement.work_dir
+        # Written by stage.
+        self.staged_file = root / "staged.json"
+        self.inputs = root / "inputs"
+        self.examples = root / "examples"
+        self.tokenizer = root / "tokenizer"
+        self.resume = root / "resume"
+        # Written by the trainer.
+        self.training_file = root / "training.json"
+        self.metrics = root / "metrics.jsonl"
+        self.saving = root / "saving"
+        self.outbox = root / "outbox"
+        self.stop_file = root / "stop"
+        # Written by the sidecar, after a first version by stage.
+        self.storage_file = root / "storage.json"
+        self.scratch = root / "scratch"
+        # Written by whoever fails.
+        self.failures = root / "failures"
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(Placement.from_environment(os.environ))
+
+    @cached_property
+    def job(self) -> FineTuneJob:
+        return FineTuneJob.model_validate_json(self.placement.job_file.read_bytes())
+
+    @cached_property
+    def staged(self) -> Staged:
+        return Staged.model_validate_json(self.staged_file.read_bytes())
+
+    def waiting_checkpoints(self) -> list[int]:
+        """Steps whose shards this pod has written and not yet stored."""
+        return sorted(step for path in self.outbox.glob("*") if (step := step_of(path.name)) is not None)
+
+    def waiting_checkpoint(self, step: int) -> Path:
+        return self.outbox / step_name(step)
+
+    def outbox_is_full(self) -> bool:
+        """Bounds the disk that checkpoints take while the store is slow or down."""
+        if len(self.waiting_checkpoints()) < 2:
+            return False
+        try:
+            return sum(path.stat().st_size for path in self.outbox.glob("*/*")) > _OUTBOX_BYTES
+        except FileNotFoundError:  # The sidecar has just stored one.
+            return False
+
+    def report(self) -> Report:
+        parts = (read(path, Report) or Report() for path in (self.storage_file, self.training_file))
+        return Report.model_validate({name: value for part in parts for name, value in part.plain().items()})
+
+    def record_failure(self, failure: Failure) -> None:
+        self.failures.mkdir(exist_ok=True)
+        write(self.failures / f"{time.time_ns()}-{os.getpid()}.json", failure)
+
+    def first_failure(self) -> Failure | None:
+        """The earliest, unless that is only a broken connection to the process that really failed."""
+        failures = [Failure.model_validate_json(path.read_bytes()) for path in sorted(self.failures.glob("*.json"))]
+        return min(failures, key=lambda failure: failure.reason == Reason.PEER_LOST, default=None)
+
+    def write_outcome(self, failure: Failure | None) -> None:
+        # In place: the kubelet mounts this one file.
+        outcome = Outcome(report=self.report(), failure=failure)
+        self.placement.outcome_file.write_text(outcome.model_dump_json(exclude_none=True), encoding="utf-8")

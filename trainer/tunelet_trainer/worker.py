@@ -1,0 +1,32 @@
+"""One training process, as torchrun starts it."""
+
+import os
+
+import torch
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_trainer.loop import Trainer
+from tunelet_trainer.parallel.gang import Gang
+from tunelet_trainer.process import failure_of, on_stop, start_logging
+from tunelet_trainer.workdir import WorkDir
+
+
+def main() -> None:
+    name = f"rank {os.environ['RANK']}"
+    start_logging(name)
+    # An orderly stop comes as a file. A signal means that the gang is already broken.
+    on_stop(lambda: os._exit(1))
+    work = WorkDir.from_environment()
+    try:
+        gang = Gang(int(os.environ["LOCAL_RANK"]))
+        Trainer(work, gang).run()
+        gang.leave()
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            error = JobError(Reason.OUT_OF_MEMORY, f"{name} ran out of memory: {str(error)[:300]}")
+        work.record_failure(failure_of(error, name))
+        os._exit(1)  # An orderly exit would wait for peers that are waiting for us.
+
+
+if __name__ == "__main__":
+    main()
