@@ -1,0 +1,57 @@
+"""The command line: `python -m devcluster up | down | images | env`."""
+
+import argparse
+import shlex
+import sys
+
+from devcluster import cluster
+from devcluster.commands import DevclusterError, announce
+
+
+def up() -> None:
+    """build the images, start the cluster unless it is running, and load them"""
+    state = "ready" if cluster.up().started else "already running"
+    announce(f'{state}; to use it: eval "$(python -m devcluster env)"')
+
+
+def down() -> None:
+    """end the cluster, keeping tools and images"""
+    cluster.down()
+
+
+def images() -> None:
+    """build the images, and load them if the cluster is running"""
+    built = cluster.refresh_images()
+    print(built.operator, built.trainer, built.s3, sep="\n")
+
+
+def env() -> None:
+    """print the exports that point a shell and the tests at the cluster"""
+    running = cluster.current()
+    variables = {
+        "KUBECONFIG": running.kubeconfig,
+        "TUNELET_TEST_KUBECONFIG": running.kubeconfig,
+        "TUNELET_TEST_OPERATOR_IMAGE": running.operator_image,
+        "TUNELET_TEST_TRAINER_IMAGE": running.trainer_image,
+        "TUNELET_TEST_S3_IMAGE": running.s3_image,
+    }
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(str(value))}")
+    print(f'export PATH={shlex.quote(str(cluster.tools()))}:"$PATH"')
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m devcluster", description="A throwaway one-node Kubernetes.")
+    commands = parser.add_subparsers(required=True)
+    for command in (up, down, images, env):
+        commands.add_parser(command.__name__, help=command.__doc__).set_defaults(command=command)
+    try:
+        parser.parse_args().command()
+    except (DevclusterError, OSError) as error:
+        sys.exit(f"devcluster: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

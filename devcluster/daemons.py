@@ -1,0 +1,46 @@
+"""Starts components and waits on them. None is restarted: one that exits is a failure to report, with its log."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from devcluster.commands import DevclusterError, failure
+from devcluster.components import Component
+from devcluster.layout import Layout
+from devcluster.namespaces import write_mapped
+from devcluster.sandbox import Sandbox
+
+PATIENCE_SECONDS = 180
+
+SUPERVISE = 'exec >> "$1" 2>&1; shift; "$@"; echo "exit status $?"; touch "$0.exited"'
+
+
+def start(sandbox: Sandbox, component: Component, pass_fds: Sequence[int] = ()) -> None:
+    for name, content in component.files.items():
+        write_mapped(sandbox.layout.state / name, content)
+    log = sandbox.layout.log(component.name)
+    write_mapped(log, "")
+    detach = ["setsid", "--fork", "sh", "-c", SUPERVISE, component.name, str(log)]
+    sandbox.run(
+        f"start {component.name}", [*detach, component.program or component.name, *component.arguments], pass_fds
+    )
+
+
+def exited(layout: Layout) -> list[str]:
+    """The first to exit comes first, since it is the likely cause."""
+    return [marker.stem for marker in sorted(layout.state.glob("*.exited"), key=lambda path: path.stat().st_mtime)]
+
+
+def wait(layout: Layout, component: str, attempt: Callable[[], object]) -> None:
+    """Repeat `attempt` until it stops raising. `component` is the one whose log would say why it does not."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        if names := exited(layout):
+            raise failure(f"{names[0]} exited", layout.log(names[0]))
+        try:
+            attempt()
+        except DevclusterError as error:
+            if time.monotonic() > deadline:
+                raise failure(f"{error}\nGave up after {PATIENCE_SECONDS} s", layout.log(component)) from None
+            time.sleep(0.3)
+        else:
+            return

@@ -1,0 +1,79 @@
+"""Installs the programs that the cluster is made of, each only when it is absent."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from devcluster.commands import SYSTEM_PATH, DevclusterError, announce, run
+from devcluster.layout import Layout
+
+KUBERNETES = "1.34.3"
+CONDA_CLIENTS = {"kubernetes-client": KUBERNETES, "kubernetes-helm": "4.2.0", "minio-server": "2025.01.20"}
+CONDA_SERVERS = {"kubernetes-server": KUBERNETES, "kubernetes-node": KUBERNETES, "etcd": "3.4.16", "coredns": "1.8.4"}
+
+# A package is recognised by a file and not by its name, since Docker's own packages also provide runc.
+DEBIAN = {
+    "buildah": "buildah",
+    "busybox-static": "/usr/share/doc/busybox-static",
+    "containernetworking-plugins": "/usr/lib/cni/bridge",
+    "debian-archive-keyring": "/usr/share/keyrings/debian-archive-keyring.gpg",
+    "debootstrap": "debootstrap",
+    "iproute2": "ip",
+    "iptables": "iptables",
+    "nftables": "nft",
+    "openssl": "openssl",
+    "python3": "python3",
+    "runc": "runc",
+}
+
+
+def absent_from_conda(layout: Layout) -> list[str]:
+    wanted = CONDA_CLIENTS | CONDA_SERVERS if sys.platform == "linux" else CONDA_CLIENTS
+    records = layout.tools / "conda-meta"
+    return [f"{name}={version}" for name, version in wanted.items() if not any(records.glob(f"{name}-{version}*.json"))]
+
+
+def absent_from_debian() -> list[str]:
+    return [
+        name for name, file in DEBIAN.items() if not (shutil.which(file, path=SYSTEM_PATH) or Path("/", file).exists())
+    ]
+
+
+def install_conda(layout: Layout) -> None:
+    if not (absent := absent_from_conda(layout)):
+        return
+    if not (micromamba := shutil.which("micromamba")):
+        raise DevclusterError("micromamba is not on PATH; it is needed to install kubectl, helm and MinIO.")
+    announce(f"installing {', '.join(absent)} from conda-forge")
+    verb = "install"
+    if not (layout.tools / "conda-meta").exists():
+        verb = "create"
+        shutil.rmtree(layout.tools, ignore_errors=True)
+    place = [f"--root-prefix={layout.root / 'mamba'}", f"--prefix={layout.tools}"]
+    command = [micromamba, verb, "--yes", *place, "--override-channels", "--channel=conda-forge", *absent]
+    run("install the conda-forge tools", command, log=layout.log("micromamba"))
+
+
+def install_debian(layout: Layout) -> None:
+    absent = absent_from_debian()
+    if not absent and layout.containerd.exists():
+        return
+    announce(f"installing {', '.join([*absent, 'containerd'])} with apt")
+    env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive", "PATH": SYSTEM_PATH}
+    log = layout.log("apt")
+    try:
+        run("update apt's lists", ["apt-get", "update"], env=env, log=layout.log("apt-update"))
+    except DevclusterError as error:
+        announce(f"going on with the lists that apt has. {error}")  # One unrelated source is enough to fail it.
+    if absent:
+        command = ["apt-get", "install", "--yes", "--no-install-recommends", "--no-remove", *absent]
+        run("install Debian packages", command, env=env, log=log)
+    if not layout.containerd.exists():
+        # Unpacked only: installing the package would start containerd as the host's root.
+        with tempfile.TemporaryDirectory(dir=layout.root) as name:
+            scratch = Path(name)
+            run("download containerd", ["apt-get", "download", "containerd"], env=env, cwd=scratch, log=log)
+            run("unpack containerd", ["dpkg-deb", "--extract", *scratch.glob("*.deb"), scratch / "files"], env=env)
+            (scratch / "files").rename(layout.containerd)
