@@ -79,9 +79,9 @@ def _build_one(builder: Builder, recipe: recipes.Recipe) -> str:
 def _prune(builder: Builder, kept: set[str]) -> None:
     """`buildah rmi --prune` would also drop the wheel stage, which has no name but is the next build's cache."""
     builder.run("remove what interrupted builds left", ["buildah", "rm", "--all"])
-    listed = json.loads(builder.run("list images", ["buildah", "images", "--json"]))
+    listed = json.loads(builder.run("list images", ["buildah", "images", "--json", "--no-trunc"]))
     nameless = sorted((image for image in listed if not image["names"]), key=lambda image: image["created"])
-    stale = [image["id"] for image in nameless[:-KEPT]]
+    stale = [image["id"].removeprefix("sha256:") for image in nameless[:-KEPT]]
     stale += sorted({name for image in listed for name in image["names"] or ()} - kept)
     if stale:
         builder.run("remove old images", ["buildah", "rmi", *stale])
