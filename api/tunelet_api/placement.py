@@ -25,7 +25,8 @@ class Placement(BaseModel):
     master_port: int
     cpus: int
     outcome_file: Path
-    status_port: int | None = None
+    pod_ip: str | None = None
+    """Where pod 0 serves /status."""
     shared_host: bool = False
     """All nodes run on one machine, and share out its GPUs."""
 

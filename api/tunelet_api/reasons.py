@@ -28,10 +28,11 @@ class Reason(StrEnum):
     DATA_CHANGED = "DataChanged", Retry.NEVER, "Restore the data, choose another output.uri, or set output.overwrite."
     MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri, and model.tokenSecret for a gated model."
     MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
-    STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and their rights."
+    STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
     BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
     OUTPUT_IN_USE = "OutputInUse", Retry.NEVER, "Choose another output.uri, or set output.overwrite."
     OUTPUT_TAKEN_OVER = "OutputTakenOver", Retry.NEVER, "Give each job an output.uri of its own."
+    OUTPUT_TOO_NEW = "OutputTooNew", Retry.NEVER, "Upgrade Tunelet, or choose another output.uri."
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
     NON_FINITE_LOSS = "NonFiniteLoss", Retry.NEVER, "Lower training.learningRate, or set model.dtype to float32."
@@ -41,6 +42,7 @@ class Reason(StrEnum):
         "Lower training.microBatchTokens, set training.gradientCheckpointing, or give the container more memory.",
     )
     STORAGE_UNAVAILABLE = "StorageUnavailable", Retry.COUNTED, "Check storage.endpoint, the network and the store."
+    HUB_UNAVAILABLE = "HubUnavailable", Retry.COUNTED, "Check the network and any proxy, or copy the files to s3://."
     INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job starts."
     PEER_LOST = "PeerLost", Retry.COUNTED, "Check the network between the pods."
     NODE_PRESSURE = "NodePressure", Retry.COUNTED, "Request enough memory and ephemeral-storage in resources."
@@ -62,8 +64,6 @@ class Milestone(StrEnum):
     TRAINING = "Training"
     PUBLISHING = "Publishing"
     CHECKPOINT_STORED = "CheckpointStored"
-    SUSPENDED = "Suspended"
-    RESUMED = "Resumed"
     COMPLETED = "Completed"
 
 

@@ -228,8 +228,6 @@ class Resources(Section):
 
 
 class Run(Section):
-    suspend: bool = False
-    """Checkpoint and free the pods. Set it back to false to go on."""
     backoff_limit: Whole = 3
     """Retries after a crash. Evictions use none, and an error in the job's own input is never retried."""
     grace_period_seconds: Count = 110

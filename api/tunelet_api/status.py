@@ -9,9 +9,7 @@ from tunelet_api.report import Facts
 from tunelet_api.schema import Record
 
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
-ConditionType = Literal[
-    "Scheduled", "Running", "Checkpointed", "Published", "Suspended", "Succeeded", "Failed", "Finished"
-]
+ConditionType = Literal["Scheduled", "Running", "Checkpointed", "Published", "Succeeded", "Failed", "Finished"]
 
 
 class Phase(StrEnum):
@@ -20,7 +18,6 @@ class Phase(StrEnum):
     TRAINING = "Training"
     PUBLISHING = "Publishing"
     RESTARTING = "Restarting"
-    SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
 

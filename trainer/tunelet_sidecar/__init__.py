@@ -1,0 +1,1 @@
+"""Everything between a pod and storage: `stage` before training, and the sidecar beside it."""

@@ -12,7 +12,7 @@ import time
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure
-from tunelet_trainer.process import log, on_stop, start_logging
+from tunelet_trainer.process import finish, on_stop, start_logging
 from tunelet_trainer.workdir import WorkDir
 
 _POLL_SECONDS = 0.1
@@ -38,38 +38,39 @@ def _train(work: WorkDir, stop: threading.Event) -> int:
     return torchrun.returncode
 
 
-def _is_trained(work: WorkDir) -> bool:
-    progress = work.report().progress
-    return progress is not None and progress.step == progress.total_steps
+def _stopped(work: WorkDir) -> Failure:
+    """Stays until the last step is stored, so that the outcome can say so. The sidecar goes on after that."""
+    deadline = time.monotonic() + work.job.spec.run.grace_period_seconds / 2
+    step = progress.step if (progress := work.report().progress) else 0
+    while work.outbox.exists() and time.monotonic() < deadline and not work.first_failure():
+        if (stored := work.report().checkpoint) and stored.step == step:
+            break
+        time.sleep(_POLL_SECONDS)
+    return work.first_failure() or Failure.of(JobError(Reason.INTERRUPTED, f"Stopped after step {step}"))
 
 
 def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
-    code = 0 if _is_trained(work) else _train(work, stop)
-    if code == 0 and _is_trained(work):
+    code = 0 if work.is_trained() else _train(work, stop)
+    if code == 0 and work.is_trained():
         while not (work.report().artifact or work.first_failure() or stop.wait(_POLL_SECONDS)):
             pass
     if work.report().artifact:
         return None
-    failure = work.first_failure()
-    if failure and failure.reason == Reason.PEER_LOST:
-        stop.wait(_PEER_LOST_SECONDS)
-    if failure is None and code != 0 and not stop.is_set():
-        failure = Failure.of(JobError(Reason.CRASHED, f"torchrun ended with code {code}"))
-    progress = work.report().progress
-    return failure or Failure.of(JobError(Reason.INTERRUPTED, f"Stopped at step {progress.step if progress else 0}"))
+    if failure := work.first_failure():
+        if failure.reason == Reason.PEER_LOST:
+            stop.wait(_PEER_LOST_SECONDS)
+        return failure
+    if code != 0 and not stop.is_set():
+        return Failure.of(JobError(Reason.CRASHED, f"torchrun ended with code {code}"))
+    return _stopped(work)
 
 
-def main() -> int:
+def main() -> None:
     work, stop = WorkDir.from_environment(), threading.Event()
     start_logging(f"trainer {work.placement.node}")
     on_stop(stop.set)
-    failure = _run(work, stop)
-    work.write_outcome(failure)
-    if failure and not work.placement.shared_host:
-        log.error("%s: %s", failure.reason, failure.message)
-    # Also after an orderly stop: a pod that exits 0 counts as done.
-    return 1 if failure else 0
+    finish(work, _run(work, stop))
 
 
 if __name__ == "__main__":
-    os._exit(main())
+    main()

@@ -1,4 +1,4 @@
-"""What each of a pod's programs does about logging, being told to stop, and errors that nobody foresaw."""
+"""What each of a pod's programs does about logging, being told to stop, unforeseen errors, and its last words."""
 
 import logging
 import os
@@ -6,9 +6,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.report import Failure
+from tunelet_api.report import Failure, Outcome
+from tunelet_trainer.workdir import WorkDir
 
 log = logging.getLogger("tunelet")
 
@@ -21,15 +23,16 @@ def start_logging(name: str) -> None:
 
 def on_stop(action: Callable[[], object]) -> None:
     """Calls `action` at SIGTERM, and when the parent dies, so that a killed `tunelet run` leaves nothing behind."""
-    signal.signal(signal.SIGTERM, lambda *_: action())
-    parent = os.getppid()
+    parent, signals = os.getppid(), list[int]()
+    # The handler only takes note: it may have interrupted the holder of a lock that `action` needs.
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
 
-    def watch_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+    def watch() -> None:
+        while not signals and os.getppid() == parent:
+            time.sleep(0.05)
         action()
 
-    threading.Thread(target=watch_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def failure_of(error: BaseException, where: str) -> Failure:
@@ -38,3 +41,13 @@ def failure_of(error: BaseException, where: str) -> Failure:
         log.error("%s crashed", where, exc_info=error)
         error = JobError(Reason.CRASHED, f"{where} raised {type(error).__name__}: {error}")
     return Failure.of(error)
+
+
+def finish(work: WorkDir, failure: Failure | None) -> NoReturn:
+    """Ends the process. An orderly stop is a failure too, since a pod that exits 0 counts as done."""
+    outcome = Outcome(report=work.report(), failure=failure)
+    # In place, not by a rename: the kubelet mounts this one file.
+    work.placement.outcome_file.write_text(outcome.model_dump_json(exclude_none=True), encoding="utf-8")
+    if failure and not work.placement.shared_host:  # `tunelet run` prints the first cause alone.
+        log.error("%s: %s", failure.reason, failure.message)
+    os._exit(1 if failure else 0)

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 
 from tunelet_api.placement import Placement
 from tunelet_api.reasons import Reason
-from tunelet_api.report import DataCounts, Failure, Outcome, Report
+from tunelet_api.report import DataCounts, Failure, Report
 from tunelet_api.schema import Record
 from tunelet_api.spec import FineTuneJob
 from tunelet_api.stored import Provenance, step_name, step_of
@@ -102,6 +102,10 @@ class WorkDir:
         parts = (read(path, Report) or Report() for path in (self.storage_file, self.training_file))
         return Report.model_validate({name: value for part in parts for name, value in part.plain().items()})
 
+    def is_trained(self) -> bool:
+        progress = self.report().progress
+        return progress is not None and progress.step == progress.total_steps
+
     def record_failure(self, failure: Failure) -> None:
         self.failures.mkdir(exist_ok=True)
         write(self.failures / f"{time.time_ns()}-{os.getpid()}.json", failure)
@@ -110,8 +114,3 @@ class WorkDir:
         """The earliest, unless that is only a broken connection to the process that really failed."""
         failures = [Failure.model_validate_json(path.read_bytes()) for path in sorted(self.failures.glob("*.json"))]
         return min(failures, key=lambda failure: failure.reason == Reason.PEER_LOST, default=None)
-
-    def write_outcome(self, failure: Failure | None) -> None:
-        # In place: the kubelet mounts this one file.
-        outcome = Outcome(report=self.report(), failure=failure)
-        self.placement.outcome_file.write_text(outcome.model_dump_json(exclude_none=True), encoding="utf-8")

@@ -1,0 +1,3 @@
+from tunelet_cli.main import main
+
+main()

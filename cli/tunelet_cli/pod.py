@@ -1,0 +1,79 @@
+"""A pod without Kubernetes: the same three programs, in the order that a kubelet gives them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from tunelet_api.placement import Placement
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import Failure, Outcome
+from tunelet_trainer.workdir import WorkDir
+
+_CREDENTIALS = ("AWS_", "HF_TOKEN")
+
+
+class LocalPod:
+    def __init__(self, placement: Placement, directory: Path, log: int) -> None:
+        """`directory` is where relative paths start, `log` the descriptor that all output goes to."""
+        self.work, self._directory, self._log = WorkDir(placement), directory, log
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._stopping = threading.Event()
+        self.failure: Failure | None = None
+        self.thread = threading.Thread(target=self._live, daemon=True)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def kill(self) -> None:
+        self.stop()
+        for process in self._processes:
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def _start(self, module: str, credentials: bool) -> subprocess.Popen[bytes]:
+        inherited = {k: v for k, v in os.environ.items() if credentials or not k.startswith(_CREDENTIALS)}
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],  # -P: a json.py beside the manifest is not ours to import.
+            cwd=self._directory,
+            env=inherited | self.work.placement.environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C is for `tunelet run` alone, which passes it on in order.
+        )
+        self._processes.append(process)
+        return process
+
+    def _complete(self, module: str, beside: str | None = None) -> Failure | None:
+        outcome_file = self.work.placement.outcome_file
+        outcome_file.write_bytes(b"")
+        sidecar = self._start(beside, credentials=True) if beside else None
+        main, told = self._start(module, credentials=not beside), False
+        while main.poll() is None:
+            if self._stopping.is_set() and not told:
+                main.terminate()
+                told = True
+            if beside and sidecar and sidecar.poll() is not None and not told:
+                sidecar = self._start(beside, credentials=True)
+            with suppress(subprocess.TimeoutExpired):
+                main.wait(0.1)
+        with suppress(ProcessLookupError):  # A container's processes end with its first.
+            os.killpg(main.pid, signal.SIGKILL)
+        if sidecar:
+            sidecar.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                sidecar.wait(self.work.job.spec.run.grace_period_seconds)
+        if outcome := outcome_file.read_bytes():
+            return Outcome.model_validate_json(outcome).failure
+        reason = Reason.INTERRUPTED if self._stopping.is_set() else Reason.CRASHED
+        return Failure.of(JobError(reason, f"{module} ended with code {main.returncode}"))
+
+    def _live(self) -> None:
+        self.failure = self._complete("tunelet_sidecar.stage") or self._complete(
+            "tunelet_trainer.launcher", beside="tunelet_sidecar.sidecar"
+        )

@@ -1,0 +1,107 @@
+"""`tunelet run`: one attempt, with a local pod for each of `parallel.nodes`."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from tunelet_api.placement import Placement
+from tunelet_api.reasons import Reason
+from tunelet_api.spec import FineTuneJob
+from tunelet_cli.pod import LocalPod
+
+_OUR_FAULTS = (Reason.CRASHED, Reason.PEER_LOST, Reason.EXPORT_INVALID)
+# What a pod reports when the cause may lie in another, and how surely it does.
+_ECHOES: dict[str, int] = {Reason.PEER_LOST: 1, Reason.INTERRUPTED: 2}
+
+
+def _placements(job: FineTuneJob, root: Path) -> list[Placement]:
+    job_file, nodes, run = root / "job.json", job.spec.parallel.nodes, uuid.uuid4().hex
+    job_file.write_text(json.dumps(job.for_pods()), encoding="utf-8")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return [
+        Placement(
+            job_file=job_file,
+            work_dir=Path(tempfile.mkdtemp(prefix=f"node-{node}-", dir=root)),
+            owner=run,
+            attempt=0,
+            gang=run,
+            node=node,
+            master_address="127.0.0.1",
+            master_port=port,
+            cpus=max(1, cores // nodes),
+            outcome_file=root / f"outcome-{node}.json",
+            shared_host=True,
+        )
+        for node in range(nodes)
+    ]
+
+
+def _relay(descriptor: int, console: Console) -> None:
+    with os.fdopen(descriptor, errors="replace") as lines:
+        for line in lines:
+            console.out(line, end="")
+
+
+def _supervise(pods: list[LocalPod], signals: list[int], console: Console) -> None:
+    """Returns when all pods have ended. The first signal or failure stops them in order; a second signal kills."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    deadline = None
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("staging", total=None)
+        while any(pod.thread.is_alive() for pod in pods):
+            if deadline is None and (signals or any(pod.failure for pod in pods)):
+                deadline = time.monotonic() + pods[0].work.job.spec.run.grace_period_seconds
+                if signals:
+                    console.out("Stopping after this step. Press Ctrl-C again to stop without a checkpoint.")
+                for pod in pods:
+                    pod.stop()
+            if len(signals) > 1 or (deadline and time.monotonic() > deadline):
+                for pod in pods:
+                    pod.kill()
+            if progress := pods[0].work.report().progress:
+                state = "loading" if progress.loss is None else f"loss {progress.loss}"
+                bar.update(task, description=state, completed=progress.step, total=progress.total_steps)
+            time.sleep(0.1)
+
+
+def run_job(job: FineTuneJob, directory: Path) -> int:
+    """Prints the result's folder, and gives the exit code."""
+    console, signals = Console(stderr=True, highlight=False), list[int]()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.append(number))
+    log_reader, log = os.pipe()
+    relay = threading.Thread(target=_relay, args=(log_reader, console), daemon=True)
+    relay.start()
+    with tempfile.TemporaryDirectory(prefix="tunelet-", ignore_cleanup_errors=True) as root:
+        pods = [LocalPod(placement, directory, log) for placement in _placements(job, Path(root))]
+        for pod in pods:
+            pod.thread.start()
+        _supervise(pods, signals, console)
+        for pod in pods:
+            pod.kill()
+        report = pods[0].work.report()
+    os.close(log)
+    relay.join(timeout=2)
+
+    if report.artifact:
+        print(report.artifact.uri)
+        return 0
+    failure = min((pod.failure for pod in pods if pod.failure), key=lambda failure: _ECHOES.get(failure.reason, 0))
+    if failure.reason == Reason.INTERRUPTED or (signals and failure.reason == Reason.PEER_LOST):
+        stored = f"Step {report.checkpoint.step} is stored" if report.checkpoint else "No step is stored"
+        console.out(f"Stopped. {stored}; run the same command to go on.")
+        return 128 + (signals[0] if signals else signal.SIGTERM)
+    console.out(f"error: {failure.reason}: {failure.message}")
+    return os.EX_SOFTWARE if failure.reason in _OUR_FAULTS else 1

@@ -1,0 +1,89 @@
+"""Who may write to an output: whether a job may continue what it finds there, and the claim that shuts others out."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tunelet_api import identity
+from tunelet_api.placement import Placement
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import Spec
+from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, Claim, Manifest, Provenance, step_folder
+from tunelet_sidecar.output import Output, decode, encode
+
+
+@dataclass(frozen=True)
+class Found:
+    """An output, as a starting job finds it."""
+
+    claim: Claim | None = None
+    claim_version: str | None = None
+    final: Manifest | None = None
+    newest: Manifest | None = None
+    """Of the furthest work there: `final/`, else the last checkpoint."""
+    final_has_files: bool = False
+
+
+def survey(output: Output) -> Found:
+    final, final_has_files = output.manifest(FINAL), bool(output.store.sizes(FINAL))
+    checkpoints = (output.manifest(step_folder(CHECKPOINTS, n)) for n in reversed(output.complete_steps(CHECKPOINTS)))
+    newest = final or next(filter(None, checkpoints), None)
+    # Last, so that whatever this gang's first pod has begun to delete comes with its claim.
+    stored = output.store.read(CLAIM)
+    claim = stored and decode(stored.content, Claim, output.store.uri(CLAIM))
+    return Found(claim or None, stored.version if stored else None, final, newest, final_has_files)
+
+
+def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+    return ", ".join(sorted(field for field in theirs.keys() | ours.keys() if theirs.get(field) != ours.get(field)))
+
+
+def inheritance(found: Found, spec: Spec, data_digest: str, placement: Placement) -> Provenance | None:
+    """The run that this job continues, or None if it starts afresh. Raises if it may do neither."""
+    claim, uri, settings = found.claim, spec.output.uri, identity.settings(spec)
+    if claim and claim.gang == placement.gang:
+        return claim.provenance
+    own_claim = claim if claim and claim.owner == placement.owner else None
+    if own_claim and own_claim.attempt > placement.attempt:
+        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"A later attempt of this job writes to {uri}")
+
+    holder = found.newest or claim
+    if holder and holder.provenance.settings != settings and not spec.output.overwrite:
+        differences = _differences(holder.provenance.settings, settings)
+        raise JobError(Reason.OUTPUT_IN_USE, f"{uri} belongs to a job with another {differences}")
+    if holder is None and found.final_has_files and not spec.output.overwrite:
+        raise JobError(Reason.OUTPUT_IN_USE, f"{uri} already has a folder {FINAL}/ that Tunelet did not write")
+    if found.newest is None or found.newest.provenance.settings != settings:
+        return None
+    if found.newest.provenance.data_digest == data_digest:
+        return found.newest.provenance
+    # `overwrite` is about what was there before the job. It never lets a restart discard the job's own steps.
+    if spec.output.overwrite and not (own_claim and own_claim.provenance.data_digest != data_digest):
+        return None
+    raise JobError(Reason.DATA_CHANGED, f"The data is not the data that step {found.newest.step} in {uri} learned from")
+
+
+def take(output: Output, claim: Claim, found: Found) -> None:
+    # A retried request may fail on its own first try's success.
+    if not output.store.swap(CLAIM, encode(claim), found.claim_version) and output.read(CLAIM, Claim) != claim:
+        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"Another job claimed {output.store.uri()} while this one started")
+
+
+def await_leader(output: Output, gang: str) -> Claim:
+    pause = 0.1
+    while not ((claim := output.read(CLAIM, Claim)) and claim.gang == gang):
+        time.sleep(pause := min(pause * 1.2, 3))
+    return claim
+
+
+def confirm(output: Output, gang: str) -> None:
+    """Called before each write, so that a gang that has been replaced stops."""
+    claim = output.read(CLAIM, Claim)
+    if claim is None or claim.gang != gang:
+        who = f"The job {claim.job} has taken over" if claim else f"Someone has removed {CLAIM} from"
+        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"{who} {output.store.uri()}")
+
+
+def release(output: Output, gang: str) -> None:
+    confirm(output, gang)
+    output.store.delete(CLAIM)

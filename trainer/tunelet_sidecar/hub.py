@@ -1,0 +1,42 @@
+"""Downloads from Hugging Face, into its own cache."""
+
+from collections.abc import Sequence
+from glob import escape
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+from tunelet_api.reasons import JobError, Reason
+
+
+def snapshot(repo: str, revision: str, allow: Sequence[str], ignore: Sequence[str], absent: Reason) -> Path:
+    """The folder's name is the commit. `repo` is `owner/name`, with `datasets/` in front for a data set."""
+    kind = "dataset" if repo.startswith("datasets/") else "model"
+    try:
+        folder = snapshot_download(
+            repo.removeprefix("datasets/"),
+            repo_type=kind,
+            revision=revision,
+            allow_patterns=list(allow),
+            ignore_patterns=list(ignore),
+        )
+    except HFValidationError:
+        raise JobError(absent, f"hf://{repo} is not of the form hf://owner/name") from None
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            problem = f"does not exist, or needs a token (HTTP {cause.response.status_code})"
+            raise JobError(absent, f"hf://{repo} at revision {revision} {problem}") from None
+        raise JobError(Reason.HUB_UNAVAILABLE, f"Cannot fetch hf://{repo}: {type(cause or error).__name__}") from None
+    return Path(folder)
+
+
+def data_path(uri: str) -> Path:
+    """The file or folder `hf://[datasets/]owner/name[@revision]/path`."""
+    parts = uri.removeprefix("hf://").strip("/").split("/")
+    length = 3 if parts[0] == "datasets" else 2
+    repo, _, revision = "/".join(parts[:length]).partition("@")
+    inner = "/".join(parts[length:])
+    patterns = [escape(inner), f"{escape(inner)}/*"] if inner else ["*"]
+    return snapshot(repo, revision or "main", patterns, (), Reason.DATA_NOT_FOUND) / inner

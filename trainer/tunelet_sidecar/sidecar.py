@@ -1,0 +1,125 @@
+"""The sidecar container. It keeps nothing that the work directory and the store do not hold, so it may restart.
+
+Uploading and publishing run side by side: a long conversion must not delay the checkpoint of an eviction.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import STATUS_PORT, Failure, Report
+from tunelet_api.stored import CHECKPOINTS
+from tunelet_sidecar import claim
+from tunelet_sidecar.output import Output
+from tunelet_sidecar.publish import Publisher
+from tunelet_sidecar.server import serve_status
+from tunelet_sidecar.storage import open_store
+from tunelet_sidecar.upload import discard, upload_checkpoint
+from tunelet_trainer.process import failure_of, log, on_stop, start_logging
+from tunelet_trainer.workdir import WorkDir, read, write
+
+_POLL_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10
+
+
+class Sidecar:
+    def __init__(self, work: WorkDir, stop: threading.Event) -> None:
+        self._work, self._stop = work, stop
+        self._output = Output(open_store(work.job.spec.output.uri, work.job.spec.storage))
+        self._publisher = Publisher(work, self._output) if work.placement.node == 0 else None
+        self._report_lock = threading.Lock()
+        self._troubles: dict[str, Failure | None] = {}
+        self._uploaded = threading.Event()
+
+    def run(self) -> None:
+        threading.Thread(target=self._follow_store, daemon=True).start()
+        while True:
+            stopping = self._stop.is_set()
+            if not self._persist(self._upload_next) or (stopping and not self._work.waiting_checkpoints()):
+                break
+            if not self._work.waiting_checkpoints():
+                self._stop.wait(_POLL_SECONDS)
+        self._stop.wait()
+        if self._publisher and not self._work.staged.resume_step and not self._work.outbox.exists():
+            # Nothing was stored, so a corrected manifest may use the same output.
+            with suppress(JobError):
+                claim.release(self._output, self._work.placement.gang)
+
+    def _ending(self) -> bool:
+        return self._stop.is_set() or self._work.stop_file.exists()
+
+    def _upload_next(self) -> None:
+        waiting = self._work.waiting_checkpoints()
+        if self._ending():  # The grace period goes to the newest.
+            while len(waiting) > 1:
+                discard(self._work, waiting.pop(0))
+        if waiting:
+            upload_checkpoint(self._work, self._output, waiting[0])
+            self._uploaded.set()
+
+    def _follow_store(self) -> None:
+        """Other pods commit too, so the store is polled: often after an upload and at the end, else seldom."""
+        pause = _POLL_SECONDS
+        while self._persist(self._catch_up) and not self._work.report().artifact:
+            longest = 1 if self._work.is_trained() else 60
+            pause = _POLL_SECONDS if self._uploaded.wait(pause) else min(pause * 1.5, longest)
+            self._uploaded.clear()
+
+    def _catch_up(self) -> None:
+        while True:
+            checkpoints = self._output.steps(CHECKPOINTS)
+            if complete := [step for step, whole in checkpoints.items() if whole]:
+                self._tell(checkpoint=self._output.checkpoint(complete[-1]))
+            if not self._publisher or self._ending() or not self._publisher.advance(checkpoints):
+                break
+        if self._work.is_trained():
+            claim.confirm(self._output, self._work.placement.gang)  # Or it might be another job's final/.
+            self._tell(artifact=self._output.artifact())
+
+    def _persist(self, task: Callable[[], None]) -> bool:
+        """Outlasts a store that is down. Any other fault ends the attempt."""
+        pause = 0.5
+        while True:
+            try:
+                task()
+            except Exception as error:
+                failure = failure_of(error, "the sidecar")
+                if failure.reason != Reason.STORAGE_UNAVAILABLE:
+                    self._work.record_failure(failure)
+                    return False
+                log.warning("%s", error)
+                self._trouble(task.__name__, failure)
+                time.sleep(pause := min(pause * 2, _LONGEST_PAUSE_SECONDS))
+            else:
+                self._trouble(task.__name__, None)
+                return True
+
+    def _trouble(self, task: str, failure: Failure | None) -> None:
+        if self._troubles.get(task) != failure:
+            self._troubles[task] = failure
+            self._tell(storage_trouble=next(filter(None, list(self._troubles.values())), None))
+
+    def _tell(self, **news: object) -> None:
+        with self._report_lock:
+            report = read(self._work.storage_file, Report) or Report()
+            write(self._work.storage_file, report.model_copy(update=news))
+
+
+def main() -> None:
+    work, stop = WorkDir.from_environment(), threading.Event()
+    start_logging(f"sidecar {work.placement.node}")
+    on_stop(stop.set)
+    if work.placement.pod_ip and work.placement.node == 0:
+        serve_status(work, work.placement.pod_ip, STATUS_PORT)
+    if work.report().artifact:
+        stop.wait()
+    else:
+        Sidecar(work, stop).run()
+    os._exit(0)  # Without waiting for a conversion: the next attempt makes it up.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""The init container: fills the work directory. The cheap checks come first and the model's weights last."""
+
+import logging
+import shutil
+from datetime import date
+
+from tunelet_api import identity
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import DataCounts, Failure, Progress, Report
+from tunelet_api.stored import (
+    CHECKPOINTS,
+    EXPORTS,
+    FINAL,
+    METRICS,
+    RECEIPTS,
+    Claim,
+    Manifest,
+    Provenance,
+    StepMetrics,
+    step_folder,
+)
+from tunelet_sidecar import claim
+from tunelet_sidecar.inputs import data_digest, fetch_data, fetch_model
+from tunelet_sidecar.output import Output
+from tunelet_sidecar.storage import open_store
+from tunelet_trainer.data.batches import total_steps
+from tunelet_trainer.data.chat import ChatEncoder, load_tokenizer
+from tunelet_trainer.data.conversations import read_conversations
+from tunelet_trainer.data.examples import Preparation, write_examples
+from tunelet_trainer.process import failure_of, finish, log, on_stop, start_logging
+from tunelet_trainer.workdir import Staged, WorkDir, write
+
+
+def stage(work: WorkDir) -> Report:
+    spec, leads = work.job.spec, work.placement.node == 0
+    output = Output(open_store(spec.output.uri, spec.storage))
+    output.prove_writable()
+    files = fetch_data(spec, work.inputs)
+    digest, found = data_digest(files), claim.survey(output)
+    inherited = claim.inheritance(found, spec, digest, work.placement)
+    if inherited and found.final and found.final.provenance == inherited and output.holds(FINAL, found.final.files):
+        return _already_done(output, found.final)
+
+    model = fetch_model(spec, work.inputs, inherited.model_revision if inherited else None, weights=False)
+    settings = identity.settings(spec)
+    provenance = Provenance(
+        identity=identity.digest(settings),
+        settings=settings,
+        model_revision=model.revision,
+        data_digest=digest,
+        started_on=inherited.started_on if inherited else date.today(),
+    )
+    tokenizer = load_tokenizer(model.folder, spec.model.uri)
+    encoder = ChatEncoder(tokenizer, spec.data, provenance.started_on)
+    preparation = Preparation(read_conversations(files, spec.data), encoder, spec.data)
+    write_examples(preparation, work.examples)
+    tokenizer.save_pretrained(work.tokenizer)
+    counts = preparation.counts
+    if leads:
+        _log_counts(counts)
+    model = fetch_model(spec, work.inputs, model.revision, weights=True)
+
+    step = _lead(work, output, found, provenance, inherited is not None) if leads else _follow(work, output, provenance)
+    staged = Staged(
+        provenance=provenance,
+        model_dir=model.folder,
+        model_name=model.name,
+        stop_token=encoder.stop_token,
+        data=counts,
+        total_steps=total_steps(counts.examples, spec.training),
+        resume_step=step,
+    )
+    write(work.staged_file, staged)
+    loss = _last_loss((work.resume / METRICS).read_bytes()) if step else None
+    return Report(
+        progress=Progress.at(step, staged.total_steps, loss),
+        data=counts,
+        resumed_from_step=step or None,
+        checkpoint=output.checkpoint(step) if step else None,
+    )
+
+
+def _log_counts(counts: DataCounts) -> None:
+    level = logging.WARNING if counts.truncated or counts.dropped else logging.INFO
+    log.log(level, "%d rows: %d truncated, %d dropped", counts.rows, counts.truncated, counts.dropped)
+
+
+def _last_loss(metrics: bytes) -> float:
+    return StepMetrics.model_validate_json(metrics.splitlines()[-1]).loss
+
+
+def _already_done(output: Output, final: Manifest) -> Report:
+    metrics = output.store.read(f"{FINAL}/{METRICS}")
+    progress = Progress.at(final.step, final.step, _last_loss(metrics.content) if metrics else None)
+    return Report(progress=progress, resumed_from_step=final.step, artifact=output.artifact())
+
+
+def _lead(work: WorkDir, output: Output, found: claim.Found, provenance: Provenance, resumes: bool) -> int:
+    """Chooses the step to start from, claims the output, and clears away all that lies beyond that step."""
+    placement = work.placement
+    step = _fetch_newest_checkpoint(work, output) if resumes else 0
+    ours = Claim(
+        job=work.job.metadata.name,
+        owner=placement.owner,
+        attempt=placement.attempt,
+        gang=placement.gang,
+        resume_step=step,
+        provenance=provenance,
+    )
+    claim.take(output, ours, found)
+    output.delete(FINAL)
+    output.delete(RECEIPTS)
+    for kind in (EXPORTS, CHECKPOINTS):
+        for later in (number for number in output.steps(kind) if number > step):
+            output.delete(step_folder(kind, later))
+    return step
+
+
+def _fetch_newest_checkpoint(work: WorkDir, output: Output) -> int:
+    damage = None
+    for step in reversed(output.complete_steps(CHECKPOINTS)):
+        shutil.rmtree(work.resume, ignore_errors=True)
+        try:
+            output.download(step_folder(CHECKPOINTS, step), work.resume)
+        except JobError as error:
+            if error.reason != Reason.CHECKPOINT_INVALID:
+                raise
+            log.warning("Passing over step %d: %s", step, error)
+            damage = damage or error
+        else:
+            log.info("Resuming from step %d", step)
+            return step
+    if damage:  # Starting over in silence would delete what may still be repaired.
+        raise damage
+    return 0
+
+
+def _follow(work: WorkDir, output: Output, provenance: Provenance) -> int:
+    leader = claim.await_leader(output, work.placement.gang)
+    if leader.provenance != provenance:
+        raise JobError(Reason.INPUTS_DIFFER, f"Pod {work.placement.node} did not get the data or model that pod 0 got")
+    if leader.resume_step:
+        output.download(step_folder(CHECKPOINTS, leader.resume_step), work.resume)
+    return leader.resume_step
+
+
+def main() -> None:
+    work = WorkDir.from_environment()
+    start_logging(f"stage {work.placement.node}")
+    on_stop(lambda: finish(work, Failure.of(JobError(Reason.INTERRUPTED, "Stopped while staging"))))
+    try:
+        write(work.storage_file, stage(work))
+    except Exception as error:
+        finish(work, failure_of(error, "stage"))
+    finish(work, None)
+
+
+if __name__ == "__main__":
+    main()
