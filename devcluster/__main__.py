@@ -1,4 +1,4 @@
-"""The command line: `python -m devcluster up | down | images | env`."""
+"""The command line: `python -m devcluster up | down | images | env | install`."""
 
 import argparse
 import shlex
@@ -40,10 +40,20 @@ def env() -> None:
     print(f'export PATH={shlex.quote(str(cluster.tools()))}:"$PATH"')
 
 
+def install() -> None:
+    """install the chart and an S3 server that holds the demo's model and data"""
+    from devcluster.installation import CHECKOUT, installed  # The only part that needs more than the standard library.
+
+    with installed(cluster.current()) as site:
+        site.put_model("HuggingFaceTB/SmolLM2-135M-Instruct", "models/smollm2")
+        site.put(CHECKOUT / "examples/alerts.jsonl", "data/alerts.jsonl")
+    announce("installed; to try it: kubectl apply -f examples/test-cluster.yaml")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m devcluster", description="A throwaway one-node Kubernetes.")
     commands = parser.add_subparsers(required=True)
-    for command in (up, down, images, env):
+    for command in (up, down, images, env, install):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(command=command)
     try:
         parser.parse_args().command()

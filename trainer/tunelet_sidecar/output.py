@@ -39,7 +39,9 @@ def decode(content: bytes, kind: type[R], uri: str) -> R | None:
     """None for a file that is damaged, or some other program's."""
     try:
         if (version := _Header.model_validate_json(content).format_version) > FORMAT_VERSION:
-            raise JobError(Reason.OUTPUT_TOO_NEW, f"{uri} has format {version}, and this release reads {FORMAT_VERSION}")
+            raise JobError(
+                Reason.OUTPUT_TOO_NEW, f"{uri} has format {version}, and this release reads {FORMAT_VERSION}"
+            )
         return kind.model_validate_json(content)
     except ValidationError:
         return None

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from tunelet_api.reasons import JobError, Reason
@@ -42,7 +43,7 @@ def key(kind: str, name: str) -> str:
     return f"{kind}/{name}"
 
 
-class _Writer(dcp.FileSystemWriter):
+class _Writer(FileSystemWriter):
     def storage_meta(self) -> None:
         """Left out: it would record the work directory, as a pickled path that differs between Python versions."""
 
@@ -54,7 +55,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
+class _Reader(FileSystemReader):
     """torch's reader unpickles `.metadata`, and every entry that is no tensor, without restriction."""
 
     def read_metadata(self, *_args: Any, **_options: Any) -> Metadata:
@@ -72,15 +73,15 @@ class _Reader(dcp.FileSystemReader):
 
 def save(state: dict[str, Tensor], folder: Path) -> None:
     """Called by all processes. Each writes its share into its own pod's `folder`; the first also writes the index."""
-    dcp.save(state, storage_writer=_Writer(folder))
+    state_dict_saver.save(state, storage_writer=_Writer(folder))
 
 
 def load(state: dict[str, Tensor], folder: Path) -> None:
     """Fills the tensors of `state`, whatever layout wrote the checkpoint."""
     reader = _Reader(folder)
-    reader.read_metadata()  # dcp.load would swallow the reason for a refusal.
+    reader.read_metadata()  # torch's load would swallow the reason for a refusal.
     try:
-        dcp.load(state, storage_reader=reader, no_dist=True)
+        state_dict_loader.load(state, storage_reader=reader, no_dist=True)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint does not fit this job: {cause}") from error

@@ -62,7 +62,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, data: Data, today: date) -> None:
         self._tokenizer, self._data, self._today = tokenizer, data, today
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
-        self._specials = tuple(sorted((text for text in added if text.strip()), key=len, reverse=True))
+        self._specials: tuple[str, ...] = tuple(sorted((text for text in added if text.strip()), key=len, reverse=True))
 
         question = Turn("user", "question")
         try:

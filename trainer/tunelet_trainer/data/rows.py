@@ -109,7 +109,9 @@ def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterato
         try:
             fields = next(reader, None)
         except csv.Error as error:
-            raise invalid(place, f'bad quoting ({error}); quote the whole field and write a quote in it as ""') from None
+            raise invalid(
+                place, f'bad quoting ({error}); quote the whole field and write a quote in it as ""'
+            ) from None
         if fields is None:
             return
         if not any(field.strip() for field in fields):

@@ -1,0 +1,54 @@
+{{- $why := "is required. No image is published: the README has the commands that build and push your own" }}
+{{- $trainer := .Values.trainer }}
+{{- $config := dict "trainerImage" (required (print "trainer.image " $why) $trainer.image) "trainerPullPolicy" $trainer.imagePullPolicy "trainerPullSecrets" $trainer.imagePullSecrets }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tunelet.labels" . | nindent 4 }}
+spec:
+  # There is no leader election. Running jobs do not need the operator while it is replaced.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "tunelet.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tunelet.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-operator
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+      tolerations: {{ toJson .Values.operator.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ required (print "operator.image " $why) .Values.operator.image | quote }}
+          imagePullPolicy: {{ .Values.operator.imagePullPolicy }}
+          env:
+            - name: TUNELET_CONFIG
+              value: {{ toJson $config | quote }}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 20
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.operator.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true

@@ -1,0 +1,83 @@
+"""Why an attempt is over.
+
+One fault takes down the whole gang: peers lose contact, and the Job deletes the pods that are left. So every sign of
+an end is given its time, and the earliest is the cause.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import Failure
+from tunelet_operator.names import Object
+from tunelet_operator.observed import condition_of, container_statuses, outcome_of
+
+Sign = tuple[datetime, Failure]
+
+# The kubelet of a lost node never confirms that its pod has ended. The claim on the output shuts such a pod out.
+_LOST_AFTER = timedelta(seconds=30)
+
+
+def _failure(reason: Reason, cause: str) -> Failure:
+    return Failure.of(JobError(reason, cause))
+
+
+def _exit_failure(pod: Object, container: str, ended: Object) -> Failure:
+    where = f"Container {container} of pod {pod['metadata']['name']}"
+    if ended.get("reason") == "OOMKilled":
+        return _failure(Reason.OUT_OF_MEMORY, f"{where} was killed for using too much memory")
+    if (outcome := outcome_of(pod, container)) and outcome.failure:
+        return outcome.failure
+    detail = f": {ended.get('message', '')}" if ended.get("reason") == "StartError" else ""
+    return _failure(Reason.CRASHED, f"{where} ended with code {ended['exitCode']}{detail}")
+
+
+def _signs(pod: Object) -> Iterator[Sign]:
+    metadata, status = pod["metadata"], pod.get("status", {})
+    name, created = metadata["name"], metadata["creationTimestamp"]
+    disruption = condition_of(pod, "DisruptionTarget")
+    disrupted_at = datetime.fromisoformat(disruption.get("lastTransitionTime", created))
+    if status.get("reason") == "Evicted":  # By the kubelet, for the pod's own use of disk or memory: it may recur.
+        yield disrupted_at, _failure(Reason.NODE_PRESSURE, f"Pod {name} was evicted: {status.get('message', '')}")
+        return
+    if disruption.get("status") == "True":
+        yield disrupted_at, _failure(Reason.INTERRUPTED, f"Pod {name} was evicted ({disruption.get('reason')})")
+    elif status.get("phase") == "Failed" and status.get("reason"):
+        cause = f"The node refused or ended pod {name} ({status['reason']}): {status.get('message', '')}"
+        yield disrupted_at, _failure(Reason.NODE_PRESSURE, cause)
+
+    for container in container_statuses(pod):
+        ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
+        # The kubelet restarts the sidecar, which mends anything but too little memory.
+        if ended and ended["exitCode"] and (container["name"] != "sidecar" or ended.get("reason") == "OOMKilled"):
+            failure = _exit_failure(pod, container["name"], ended)
+            if ended.get("finishedAt") and ended.get("reason") != "ContainerStatusUnknown":
+                yield datetime.fromisoformat(ended["finishedAt"]), failure
+
+    if deadline := metadata.get("deletionTimestamp"):
+        asked = datetime.fromisoformat(deadline) - timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0))
+        yield asked, _failure(Reason.INTERRUPTED, f"Pod {name} was deleted")
+
+
+def first_cause(job: Object, pods: list[Object]) -> Failure | None:
+    """None while the attempt goes on."""
+    signs = [sign for pod in pods for sign in _signs(pod)]
+    if any(failure.reason not in (Reason.PEER_LOST, Reason.INTERRUPTED) for _, failure in signs):
+        signs = [sign for sign in signs if sign[1].reason != Reason.PEER_LOST]
+    if signs:
+        # Times are whole seconds. Within one, a failure comes before the deletions that it sets off.
+        return min(signs, key=lambda sign: (sign[0], sign[1].reason == Reason.INTERRUPTED))[1]
+    if any(condition_of(job, kind).get("status") == "True" for kind in ("FailureTarget", "Failed")):
+        if any(pod.get("status", {}).get("phase") == "Failed" for pod in pods):
+            return _failure(Reason.CRASHED, "A pod failed and left no cause")
+        return _failure(Reason.INTERRUPTED, "A pod was removed")
+    if condition_of(job, "Complete").get("status") == "True":
+        return _failure(Reason.INTERRUPTED, "The pods were removed before their result was read")
+    return None
+
+
+def is_gone(pod: Object, now: datetime) -> bool:
+    """Whether a pod of an earlier attempt can no longer do anything."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    lost = deadline is not None and now > datetime.fromisoformat(deadline) + _LOST_AFTER
+    return lost or pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

@@ -1,0 +1,52 @@
+"""What the cluster shows of one job, and how to read a pod."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from tunelet_api.report import Outcome, Report
+from tunelet_operator import names
+from tunelet_operator.names import Object
+
+
+@dataclass(frozen=True)
+class Observed:
+    owner: Object
+    now: datetime
+    has_service: bool = False
+    jobs: list[Object] = field(default_factory=list)
+    pods: list[Object] = field(default_factory=list)
+    report: Report | None = None
+    """From the current attempt's pod 0, if it answered."""
+    warnings: list[Object] = field(default_factory=list)
+    """Events about the current attempt's Job and pods, read only while a pod has not started."""
+
+
+def index_of(pod: Object) -> int:
+    return int(pod["metadata"]["annotations"][names.INDEX_ANNOTATION])
+
+
+def condition_of(child: Object, kind: str) -> Object:
+    return next((found for found in child.get("status", {}).get("conditions") or () if found["type"] == kind), {})
+
+
+def container_statuses(pod: Object) -> list[Object]:
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def state_of(pod: Object, container: str, state: str) -> Object | None:
+    """`state` is waiting, running or terminated."""
+    return next((found["state"].get(state) for found in container_statuses(pod) if found["name"] == container), None)
+
+
+def has_started(pod: Object) -> bool:
+    return any(state_of(pod, "stage", state) is not None for state in ("running", "terminated"))
+
+
+def outcome_of(pod: Object, container: str) -> Outcome | None:
+    try:
+        return Outcome.model_validate_json((state_of(pod, container, "terminated") or {}).get("message", ""))
+    except ValidationError:
+        return None

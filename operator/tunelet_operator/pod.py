@@ -1,0 +1,136 @@
+"""The pod of one node. A user's text reaches it only as a file, where Kubernetes expands no `$(VARIABLE)`."""
+
+import json
+
+from tunelet_api.placement import variable
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import STATUS_PORT
+from tunelet_api.spec import FineTuneJob, Spec
+from tunelet_operator import names
+from tunelet_operator.config import Config
+from tunelet_operator.merge import merge_template
+from tunelet_operator.names import Object
+
+_WORK, _JOB = "/tunelet/work", "/tunelet/job"
+_RENDEZVOUS_PORT = 29500
+_REQUESTS = {
+    "stage": {"cpu": "500m", "memory": "1Gi"},
+    "sidecar": {"cpu": "100m", "memory": "1Gi"},
+    "trainer": {"cpu": "500m", "memory": "2Gi"},
+}
+
+
+def _field(name: str, path: str) -> Object:
+    return {"name": variable(name), "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _placement(owner: Object, attempt: int) -> list[Object]:
+    values = {
+        "job_file": f"{_JOB}/job.json",
+        "work_dir": _WORK,
+        "owner": owner["metadata"]["uid"],
+        "attempt": attempt,
+        "master_address": f"{names.job_name(owner, attempt)}-0.{names.service_name(owner)}",
+        "master_port": _RENDEZVOUS_PORT,
+        "outcome_file": "/dev/termination-log",
+    }
+    return [
+        *({"name": variable(name), "value": str(value)} for name, value in values.items()),
+        _field("gang", "metadata.labels['batch.kubernetes.io/controller-uid']"),
+        _field("node", f"metadata.annotations['{names.INDEX_ANNOTATION}']"),
+        _field("pod_ip", "status.podIP"),
+    ]
+
+
+def _container(name: str, module: str, config: Config, environment: list[Object]) -> Object:
+    return {
+        "name": name,
+        "image": config.trainer_image,
+        "imagePullPolicy": config.trainer_pull_policy,
+        "command": ["python", "-m", module],
+        "env": [
+            *environment,
+            # The user id may be any, with no entry in /etc/passwd.
+            {"name": "HOME", "value": "/tmp"},
+            {"name": "USER", "value": "tunelet"},
+        ],
+        "volumeMounts": [
+            {"name": "work", "mountPath": _WORK},
+            {"name": "job", "mountPath": _JOB, "readOnly": True},
+            {"name": "tmp", "mountPath": "/tmp", "subPath": name},
+        ],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+    }
+
+
+def _containers(spec: Spec, config: Config, placement: list[Object]) -> Object:
+    stage = _container("stage", "tunelet_sidecar.stage", config, placement)
+    stage["env"].append({"name": "HF_HUB_CACHE", "value": f"{_WORK}/huggingface"})
+    stage["env"].append({"name": "HF_HUB_DISABLE_PROGRESS_BARS", "value": "1"})
+    if token := spec.model.token_secret:
+        stage["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.plain()}})
+
+    sidecar = _container("sidecar", "tunelet_sidecar.sidecar", config, placement)
+    sidecar["env"].append({"name": "OMP_NUM_THREADS", "value": "1"})
+    sidecar |= {"restartPolicy": "Always", "ports": [{"name": "status", "containerPort": STATUS_PORT}]}
+    if spec.storage.secret_name:
+        stage["envFrom"] = sidecar["envFrom"] = [{"secretRef": {"name": spec.storage.secret_name}}]
+
+    trainer = _container("trainer", "tunelet_trainer.launcher", config, placement)
+    trainer["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+    trainer["resources"] = spec.resources.plain()
+    return {"initContainers": [stage, sidecar], "containers": [trainer]}
+
+
+def _settle_resources(container: Object) -> None:
+    """After the merge, so that a default request never exceeds the user's limit."""
+    resources = container.setdefault("resources", {})
+    limits = resources.get("limits", {})
+    defaults = {name: amount for name, amount in _REQUESTS[container["name"]].items() if name not in limits}
+    resources["requests"] = defaults | resources.get("requests", {})
+    # Without a limit, `limits.cpu` would give the node's cores.
+    cpus = {"resourceFieldRef": {"resource": "limits.cpu" if "cpu" in limits else "requests.cpu"}}
+    container["env"].append({"name": variable("cpus"), "valueFrom": cpus})
+
+
+def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> Object:
+    job_file = {"path": "job.json", "fieldRef": {"fieldPath": f"metadata.annotations['{names.JOB_ANNOTATION}']"}}
+    ours = {
+        "metadata": {
+            "annotations": {
+                "kubectl.kubernetes.io/default-container": "trainer",
+                "eks.amazonaws.com/skip-containers": "trainer",
+            },
+        },
+        "spec": {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "imagePullSecrets": config.trainer_pull_secrets,
+            "terminationGracePeriodSeconds": job.spec.run.grace_period_seconds,
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            "volumes": [
+                {"name": "work", "emptyDir": {}},
+                {"name": "tmp", "emptyDir": {}},
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+                {"name": "job", "downwardAPI": {"items": [job_file]}},
+            ],
+            **_containers(job.spec, config, _placement(owner, attempt)),
+        },
+    }
+    try:
+        pod = merge_template(ours, job.spec.pod_template)
+        for container in (*pod["spec"]["initContainers"], *pod["spec"]["containers"]):
+            if container["name"] in _REQUESTS:
+                _settle_resources(container)
+        # What the operator itself relies on.
+        pod["metadata"]["labels"] = pod["metadata"].get("labels", {}) | names.labels(owner, attempt)
+        pod["metadata"]["annotations"][names.JOB_ANNOTATION] = json.dumps(job.for_pods(), ensure_ascii=False)
+        pod["spec"] |= {"restartPolicy": "Never", "subdomain": names.service_name(owner)}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        problem = f"an item lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
+        raise JobError(Reason.INVALID_SPEC, f"podTemplate is not a pod template: {problem}") from error
+    return pod

@@ -1,0 +1,82 @@
+"""Builds a job's next status from its last."""
+
+from datetime import datetime
+
+from tunelet_api.reasons import Milestone
+from tunelet_api.report import Facts, Failure, Report
+from tunelet_api.status import Condition, ConditionType, Phase, Status
+from tunelet_operator.names import Object
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def duration(seconds: int) -> str:
+    """In the two largest units, as kubectl writes an age."""
+    minutes, hours, days = seconds // 60, seconds // 3600, seconds // 86400
+    if days:
+        return f"{days}d{hours % 24}h"
+    if hours:
+        return f"{hours}h{minutes % 60}m"
+    return f"{minutes}m{seconds % 60}s" if minutes else f"{seconds}s"
+
+
+class StatusDraft:
+    def __init__(self, owner: Object, now: datetime) -> None:
+        self.status = Status.model_validate(owner.get("status", {}))
+        self._generation, self._now = owner["metadata"]["generation"], timestamp(now)
+        self.edited = self.status.observed_generation != self._generation
+        self.status.observed_generation = self._generation
+        for condition in self.status.conditions:
+            condition.observed_generation = self._generation
+
+    def set(self, kind: ConditionType, holds: bool, reason: str, message: str) -> None:
+        conditions = {condition.type: condition for condition in self.status.conditions}
+        last = conditions.get(kind)
+        conditions[kind] = Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=str(reason),
+            message=message,
+            observed_generation=self._generation,
+            last_transition_time=last.last_transition_time if last and last.status == str(holds) else self._now,
+        )
+        self.status.conditions = list(conditions.values())
+
+    def enter(self, phase: Phase, reason: str, message: str) -> None:
+        self.status.phase = phase
+        self.set("Running", phase in (Phase.STAGING, Phase.TRAINING, Phase.PUBLISHING), reason, message)
+        progress = self.status.progress
+        if progress and phase != Phase.TRAINING:
+            progress.eta_seconds = None
+        self.status.eta = duration(progress.eta_seconds) if progress and progress.eta_seconds else None
+
+    def absorb(self, report: Report) -> None:
+        status = self.status
+        for name in Facts.model_fields:
+            if (value := getattr(report, name)) is not None:
+                setattr(status, name, value)
+        if report.progress:
+            status.resumed_from_step = report.resumed_from_step
+        if trouble := report.storage_trouble:
+            self.set("Checkpointed", False, trouble.reason, trouble.message)
+        elif stored := status.checkpoint:
+            self.set("Checkpointed", True, Milestone.CHECKPOINT_STORED, f"Step {stored.step} is in {stored.uri}.")
+
+    def succeed(self, uri: str) -> None:
+        message = f"The adapter is in {uri}."
+        self.enter(Phase.SUCCEEDED, Milestone.COMPLETED, message)
+        for kind in ("Published", "Succeeded", "Finished"):
+            self.set(kind, True, Milestone.COMPLETED, message)
+
+    def fail(self, failure: Failure) -> None:
+        self.enter(Phase.FAILED, failure.reason, failure.message)
+        for kind in ("Failed", "Finished"):
+            self.set(kind, True, failure.reason, failure.message)
+
+    def restart(self, failure: Failure) -> None:
+        self.status.restarts += 1
+        self.status.conditions = [c for c in self.status.conditions if c.type not in ("Failed", "Finished")]
+        self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the next attempt's pods.")
+        self.enter(Phase.RESTARTING, failure.reason, failure.message)

@@ -1,0 +1,59 @@
+import json
+import re
+
+import pytest
+
+from devcluster import DevclusterError
+from tests.kit.manifests import BROKEN_RULES, manifest
+from tunelet_api.spec import FineTuneJob
+
+pytestmark = pytest.mark.cluster
+
+CLUSTER_ONLY = [
+    ({"output": {"uri": "/out"}}, "on a cluster output.uri must be s3://"),
+    ({"data": {"train": ["train.csv"]}}, "on a cluster a path must be absolute"),
+]
+OUT_OF_SCHEMA = [
+    ({"training": {"learningRat": 0.1}}, "unknown field"),
+    ({"training": {"learningRate": 0}}, "should be greater than 0"),
+]
+
+
+@pytest.mark.parametrize(("sections", "message"), BROKEN_RULES + CLUSTER_ONLY + OUT_OF_SCHEMA)
+def test_apply_refuses_a_broken_rule_in_the_words_of_validate(site, sections, message):
+    with pytest.raises(DevclusterError, match=re.escape(message)):
+        site.client.apply(manifest(**sections), "--dry-run=server")
+
+
+def test_the_api_server_fills_in_the_same_defaults_as_the_models(site):
+    stored = json.loads(site.client.apply(manifest(), "--dry-run=server", "--output=json"))
+    assert stored["spec"] == FineTuneJob.model_validate(manifest()).spec.plain()
+
+
+def test_only_what_leaves_the_result_alone_can_be_edited(site, start):
+    job = start(training={"warmupSteps": 2}, resources={"requests": {"cpu": 4000}})
+
+    def edit(**spec):
+        site.client.kubectl("patch", "ftj", job.name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
+
+    edit(training={"microBatchTokens": 64}, data={"packing": False}, checkpoint={"keep": 1})
+    for section, field, value in [
+        ("lora", "rank", 4),
+        ("training", "maxSteps", 3),
+        ("training", "warmupSteps", None),
+        ("data", "columns", {"prompt": 0}),
+        ("output", "uri", "s3://elsewhere/out"),
+    ]:
+        with pytest.raises(DevclusterError, match=f"{section}.{field} is immutable"):
+            edit(**{section: {field: value}})
+
+
+def test_explain_is_a_manual(site):
+    assert "Examples per optimizer step" in site.client.kubectl("explain", "ftj.spec.training.globalBatchSize")
+
+
+@pytest.mark.parametrize("action", ["get secrets", "create pods", "update finetunejobs", "delete services"])
+def test_the_operator_has_no_right_that_it_does_not_use(site, action):
+    account = "--as=system:serviceaccount:tunelet-test:tunelet-test-operator"
+    with site.client.start("kubectl", "auth", "can-i", *action.split(), account) as asked:
+        assert asked.communicate()[0].strip() == "no"

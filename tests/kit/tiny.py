@@ -1,0 +1,69 @@
+"""A random model that trains in milliseconds, and data for it."""
+
+import json
+import random
+
+# The generation marks let transformers itself say which tokens are the assistant's.
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>\n"
+    "{% if message.role == 'assistant' %}{% generation %}{{ message.content }}<|end|>{% endgeneration %}"
+    "{% else %}{{ message.content }}<|end|>{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+ROWS = 23
+
+
+def tokenizer(template=TEMPLATE):
+    """One token for each byte. It adds BOS as its template does, and a turn ends in another token than EOS."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    specials = ["<s>", "</s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+    vocabulary = {token: index for index, token in enumerate(specials + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    backend.add_special_tokens(specials)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def model(kind="llama", **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    # Wide enough a start that attention matters, or a leak between packed examples would hide in the tolerance.
+    common = {"vocab_size": 262, "intermediate_size": 64, "initializer_range": 0.2, "pad_token_id": 1}
+    config = AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=1, **(sizes | common | settings))
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(folder, kind="llama", **settings):
+    model(kind, **settings).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def conversations():
+    """Of very unequal lengths, so that a mean over the wrong group shows."""
+    chance, words = random.Random(0), ["red", "green", "blue", "north", "south", "é", "seven"]
+
+    def text(most):
+        return " ".join(chance.choices(words, k=chance.randint(1, most)))
+
+    def exchange():
+        return [{"role": "user", "content": text(6)}, {"role": "assistant", "content": text(12)}]
+
+    return [[turn for _ in range(chance.choice([1, 1, 2])) for turn in exchange()] for _ in range(ROWS)]
+
+
+def save_data(path):
+    rows = [
+        {"messages": turns} if len(turns) > 2 else {"prompt": turns[0]["content"], "completion": turns[1]["content"]}
+        for turns in conversations()
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
