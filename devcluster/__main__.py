@@ -26,17 +26,8 @@ def images() -> None:
 
 
 def env() -> None:
-    """print the exports that point a shell and the tests at the cluster"""
-    running = cluster.current()
-    variables = {
-        "KUBECONFIG": running.kubeconfig,
-        "TUNELET_TEST_KUBECONFIG": running.kubeconfig,
-        "TUNELET_TEST_OPERATOR_IMAGE": running.operator_image,
-        "TUNELET_TEST_TRAINER_IMAGE": running.trainer_image,
-        "TUNELET_TEST_S3_IMAGE": running.s3_image,
-    }
-    for name, value in variables.items():
-        print(f"export {name}={shlex.quote(str(value))}")
+    """print the exports that point a shell at the cluster"""
+    print(f"export KUBECONFIG={shlex.quote(str(cluster.current().kubeconfig))}")
     print(f'export PATH={shlex.quote(str(cluster.tools()))}:"$PATH"')
 
 

@@ -56,7 +56,7 @@ class Output:
         self.store = store
 
     def prove_writable(self) -> None:
-        probe = f".probe-{uuid.uuid4().hex}"
+        probe = f".write-test-{uuid.uuid4().hex[:8]}"
         self.store.write(probe, b"")
         self.store.delete(probe)
 

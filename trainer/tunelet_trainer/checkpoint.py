@@ -5,6 +5,7 @@ The step number, which is the position in the data and in the schedule too, is t
 
 import pickle
 import warnings
+from enum import EnumType
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,14 @@ class _Writer(FileSystemWriter):
         """Left out: it would record the work directory, as a pickled path that differs between Python versions."""
 
 
+def _enum_member(kind: EnumType, name: str) -> object:
+    return EnumType.__getitem__(kind, name)
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # How early releases of Python 3.11 pickle an enum's member.
+            return _enum_member
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint")
         return super().find_class(module, name)

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-quick test-cluster lint generate lock cluster cluster-down
+
+demo: .venv/ready
+	$(BIN)/python examples/demo.py
+
+test: .venv/ready
+	$(BIN)/pytest
+
+test-quick: .venv/ready
+	$(BIN)/pytest -m "not slow and not cluster"
+
+test-cluster: .venv/ready
+	$(BIN)/pytest -m cluster
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: .venv/ready
+	$(BIN)/python scripts/generate.py
+
+cluster: .venv/ready
+	$(BIN)/python -m devcluster up
+	$(BIN)/python -m devcluster install
+
+cluster-down: .venv/ready
+	$(BIN)/python -m devcluster down
+
+# Pins what .venv holds now. Upgrade a package there, run the tests, then this.
+lock: .venv/ready
+	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	mv constraints.new constraints.txt
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tunelet needs Python 3.11+: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[operator,trainer,dev]'
+	touch $@

@@ -1,0 +1,71 @@
+import pytest
+from pydantic import ValidationError
+
+from scripts.generate import generated
+from tests.kit.manifests import BROKEN_RULES, manifest, spec_of
+from tunelet_api import identity
+from tunelet_api.crd import crd, spec_schema
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import Failure, Outcome
+from tunelet_api.spec import FineTuneJob
+
+
+def fields(schema, prefix=""):
+    for name, child in schema.get("items", schema).get("properties", {}).items():
+        yield prefix + name, child
+        yield from fields(child, f"{prefix}{name}.")
+
+
+def test_generated_files_are_current():
+    assert [path.name for path, text in generated().items() if path.read_text() != text] == [], "run `make generate`"
+
+
+def test_every_field_of_the_crd_has_a_description():
+    schema = crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    assert [name for name, field in fields(schema) if not field.get("description")] == []
+
+
+@pytest.mark.parametrize(("sections", "message"), BROKEN_RULES)
+def test_a_broken_rule_is_refused(sections, message):
+    with pytest.raises(ValidationError, match=message):
+        spec_of(**sections)
+
+
+def test_every_rule_is_among_those_that_the_tests_break():
+    rules = [rule for _, field in fields(spec_schema()) for rule in field.get("x-kubernetes-validations", ())]
+    assert {rule["message"] for rule in rules if "oldSelf" not in rule["rule"]} == {text for _, text in BROKEN_RULES}
+
+
+def test_a_default_stands_back_for_its_alternative():
+    spec = spec_of(training={"warmupSteps": 0}, checkpoint={"perEpoch": 2})
+    assert (spec.training.warmup_ratio, spec.checkpoint.every_seconds) == (None, None)
+    assert (spec_of().training.warmup_ratio, spec_of().checkpoint.every_seconds) == (0.03, 300)
+
+
+def test_each_field_is_either_identity_or_known_to_leave_the_result_alone():
+    neutral = ("checkpoint", "parallel", "output", "storage", "resources", "podTemplate", "run", "model.tokenSecret")
+    neutral += ("data.packing", "training.microBatchTokens", "training.gradientCheckpointing")
+    leaves = [name for name, field in fields(spec_schema()) if "properties" not in field]
+    assert [name for name in leaves if not name.startswith((*identity.FIELDS, *neutral))] == []
+
+
+def test_identity_holds_only_what_differs_from_the_defaults():
+    """Stored outputs carry these settings, so this literal may never change."""
+    spec = spec_of(lora={"rank": 4, "alpha": 32}, training={"learningRate": 2e-4, "epochs": 2}, parallel={"nodes": 3})
+    assert identity.settings(spec) == {
+        "model.uri": "s3://bucket/model",
+        "data.train": ["s3://bucket/train.jsonl"],
+        "lora.rank": 4,
+        "training.epochs": 2,
+    }
+
+
+def test_the_pod_template_reaches_neither_pods_nor_exports():
+    job = FineTuneJob.model_validate(manifest(podTemplate={"metadata": {"annotations": {"token": "hunter2"}}}))
+    assert "hunter2" not in str(job.for_pods())
+
+
+@pytest.mark.parametrize("text", ["x" * 9000, "語" * 9000, '"' * 9000, "\x01" * 9000, "\udc80" * 9000])
+def test_any_failure_leaves_room_in_a_termination_message(text):
+    outcome = Outcome(failure=Failure.of(JobError(Reason.OUT_OF_MEMORY, text)))
+    assert len(outcome.model_dump_json(exclude_none=True).encode()) < 2048

@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.kit import tiny
+from tests.kit.local import tunelet, write_job
+from tests.kit.parts import CHECKOUT
+from tunelet_cli.manifest import UserError, load_job
+
+JOB = """\
+apiVersion: tunelet.dev/v1alpha1
+kind: FineTuneJob
+metadata: {name: intents, namespace: ml}
+spec:
+  model: {uri: hf://owner/name}
+  data: {train: [s3://data/train.csv], systemPrompt: Grüß dich}
+  lora:
+  training: {learningRate: 1e-3}
+  output: {uri: s3://models/out}
+"""
+
+
+def load(tmp_path, content):
+    (tmp_path / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_job(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        JOB.replace("\n", "\r\n"),
+        JOB.encode("utf-8-sig"),
+        JOB.encode("utf-16"),
+        f"---\nkind: Secret\n---\n{JOB}---\n",
+        JOB + "status: {phase: Failed}\n",
+    ],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, saved):
+    job = load(tmp_path, saved)
+    assert (job.spec.training.learning_rate, job.spec.data.system_prompt, job.spec.lora.rank) == (1e-3, "Grüß dich", 8)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (JOB.replace("learningRate", "learning_rate"), "spec.training.learning_rate: no such field"),
+        (JOB.replace("  output: {uri: s3://models/out}\n", ""), "spec.output: required"),
+        (JOB.replace("1e-3", ".nan"), "spec.training.learningRate: Input should be a finite number"),
+        (JOB.replace("1e-3", "1e-3, maxSteps: true"), "spec.training.maxSteps"),
+        (JOB.replace("intents", "My_Job"), "metadata.name"),
+        (JOB + "  lora: {rank: 4}\n", 'line 10: not valid YAML: found duplicate key "lora"'),
+        (JOB.replace("  lora", "\tlora"), "line 7: not valid YAML"),
+        (JOB.encode("latin-1"), "not valid YAML"),
+        (f"{JOB}---\n{JOB}", "found 2 documents"),
+        ("", "found 0 documents"),
+        pytest.param("[" * 5000, "not valid YAML", id="deep"),
+        pytest.param(JOB + "#" * 2**20, "may have 1,048,576 bytes", id="huge"),
+    ],
+)
+def test_a_bad_manifest_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, content)
+
+
+@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(example):
+    assert ("`tunelet run` only" in tunelet("validate", example).stdout) == (example.name == "local.yaml")
+
+
+def test_validate_and_the_operator_need_no_torch():
+    code = "import sys, tunelet_cli.main, tunelet_operator.__main__; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_users_errors_exit_with_1(tmp_path):
+    assert "No such file" in tunelet("validate", tmp_path / "absent.yaml", code=1).stderr
+    assert "--nope" in tunelet("validate", "--nope", code=1).stderr
+
+
+@pytest.mark.slow
+def test_preview_shows_the_tokens_that_transformers_marks(tiny_model, tiny_data, tmp_path):
+    job = write_job(tmp_path, tiny_model, tiny_data)
+    lines = tunelet("preview", job, "--json").stdout.splitlines()
+    for line, chat in zip(lines, tiny.conversations(), strict=True):
+        marked = tiny.tokenizer().apply_chat_template(chat, return_assistant_tokens_mask=True)
+        labels = [token if on else -100 for token, on in zip(marked.input_ids, marked.assistant_masks, strict=True)]
+        assert json.loads(line) == {"inputIds": marked.input_ids, "labels": labels}
+
+    shown = tunelet("preview", job, "--limit", "1").stdout
+    assert f"⟦{tiny.conversations()[0][1]['content']}<|end|>⟧" in shown
+    assert "example 2" not in shown
+    assert "23 rows: 23 examples, 0 truncated, 0 dropped" in shown

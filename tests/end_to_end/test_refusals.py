@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+
+from tests.kit import results
+from tests.kit.local import tunelet, write_job
+
+pytestmark = pytest.mark.slow
+
+
+def refusal(job, **options):
+    return tunelet("run", job, code=1, **options).stderr.splitlines()[-1]
+
+
+def test_bad_input_is_refused_before_the_weights_are_looked_at(tiny_model, tiny_data, tmp_path, minio, bucket):
+    model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "bad.csv").write_text("prompt,completion\na,b\nc,d,e\n")
+    two = {"parallel": {"nodes": 2}}
+    assert "DataNotFound: nope.csv" in refusal(write_job(tmp_path, model, "nope.csv", **two))
+    assert "DataInvalid: bad.csv, line 3" in refusal(write_job(tmp_path, model, "bad.csv", **two))
+    in_s3 = write_job(tmp_path, model, tiny_data, output={"uri": f"s3://{bucket}/out"}, storage={"endpoint": minio})
+    assert "StorageAccessDenied" in refusal(in_s3, env=os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"})
+    assert "has no safetensors weights" in refusal(in_s3)
+
+
+def test_an_output_keeps_its_work_from_other_settings_and_other_data(tiny_model, tiny_data, tmp_path):
+    data = shutil.copy(tiny_data, tmp_path / "train.jsonl")
+
+    def job(**sections):
+        return write_job(tmp_path, tiny_model, data, **{"checkpoint": {"export": "final"}} | sections)
+
+    # A run that stored nothing does not hold the output against its corrected manifest.
+    assert "lora.targets matches no layer of the model, which has down_proj" in refusal(job(lora={"targets": ["qkv"]}))
+    tunelet("run", job(training={"maxSteps": 2}))
+    assert not (tmp_path / "out/exports").exists()
+    before = (tmp_path / "out/final/manifest.json").read_text()
+
+    assert "belongs to a job with another lora.rank, training.maxSteps" in refusal(job(lora={"rank": 2}))
+    data.write_text(data.read_text().replace("red", "pink"))
+    assert "DataChanged" in refusal(job(training={"maxSteps": 2}))
+    assert (tmp_path / "out/final/manifest.json").read_text() == before
+
+    (tmp_path / "out/notes.txt").write_text("mine")
+    tunelet("run", job(lora={"rank": 2}, output={"overwrite": True}))
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-00000001"]
+    assert {min(tensor.shape) for tensor in results.tensors(tmp_path / "out/final").values()} == {2}
+    assert (tmp_path / "out/notes.txt").read_text() == "mine"
+
+
+def test_a_loss_that_is_not_finite_fails_the_job(tiny_model, tiny_data, tmp_path):
+    job = write_job(tmp_path, tiny_model, tiny_data, training={"learningRate": 1e30, "maxSteps": 20})
+    assert "NonFiniteLoss" in refusal(job)
+    assert not (tmp_path / "out/final").exists()

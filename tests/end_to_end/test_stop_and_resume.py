@@ -1,0 +1,121 @@
+import json
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.kit import results
+from tests.kit.local import start, tunelet, write_job
+from tests.kit.parts import until
+
+pytestmark = pytest.mark.slow
+
+STEPS = 240
+TRAINING = {"maxSteps": STEPS, "globalBatchSize": 7, "learningRate": 3e-4}
+
+
+@pytest.fixture(scope="module")
+def job_in(tiny_model, tiny_data):
+    return lambda folder, **sections: write_job(folder, tiny_model, tiny_data, training=TRAINING, **sections)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(job_in, tmp_path_factory):
+    job = job_in(tmp_path_factory.mktemp("job"), checkpoint={"everySteps": 50, "keep": 2})
+    tunelet("run", job)
+    return job.parent / "out"
+
+
+def read_until(run, text):
+    for line in run.stderr:
+        if text in line:
+            return
+    pytest.fail(f"the run ended before it logged {text!r}")
+
+
+def process_of(run, module):
+    return next(child for child in psutil.Process(run.pid).children(recursive=True) if child.cmdline()[-1:] == [module])
+
+
+def assert_undisturbed(final, undisturbed):
+    results.assert_same_adapter(results.tensors(final), results.tensors(undisturbed / "final"))
+    assert [line["step"] for line in results.metrics(final)] == list(range(1, STEPS + 1))
+
+
+def test_only_the_newest_checkpoints_and_their_exports_are_kept(undisturbed):
+    for kind in ("checkpoints", "exports"):
+        assert sorted(path.name for path in (undisturbed / kind).iterdir()) == ["step-00000200", "step-00000240"]
+
+
+def test_a_signal_loses_no_step_and_another_node_count_goes_on(job_in, undisturbed, tmp_path):
+    with start("run", job_in(tmp_path, parallel={"nodes": 2})) as run:
+        read_until(run, " step 6/")  # In the second epoch.
+        run.send_signal(signal.SIGINT)
+        rest = run.communicate()[1]
+    assert run.returncode == 130
+    (manifest,) = tmp_path.glob("out/checkpoints/*/manifest.json")
+    step = json.loads(manifest.read_text())["step"]
+    assert f"Step {step} is stored" in rest
+    assert f" step {step + 1}/" not in rest
+
+    log = tunelet("run", job_in(tmp_path)).stderr
+    assert log.count("gradNorm") == STEPS - step
+    assert_undisturbed(tmp_path / "out/final", undisturbed)
+
+
+def test_a_killed_sidecar_is_restarted_and_a_killed_worker_is_named(job_in, undisturbed, tmp_path):
+    job = job_in(tmp_path, checkpoint={"everySteps": 10})
+    with start("run", job) as run:
+        read_until(run, "Stored")
+        worker = process_of(run, "tunelet_trainer.worker")
+        worker.suspend()
+        killed = process_of(run, "tunelet_sidecar.sidecar")
+        killed.kill()
+        until(lambda: not killed.is_running(), "the sidecar to go")
+        worker.resume()
+        read_until(run, "Stored")
+        worker.kill()
+        rest = run.communicate()[1]
+    assert run.returncode == 70
+    assert "Rank 0 was killed by SIGKILL" in rest.splitlines()[-1]
+    assert "Resuming from step" in tunelet("run", job).stderr
+    assert_undisturbed(tmp_path / "out/final", undisturbed)
+
+
+def test_killing_the_command_leaves_no_process_behind(job_in, tmp_path):
+    with start("run", job_in(tmp_path)) as run:
+        read_until(run, " step 1/")
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+
+    def alive(process):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    until(lambda: not any(map(alive, children)), "the processes to end", seconds=120)
+    assert list(tmp_path.glob("out/checkpoints/*/manifest.json"))
+
+
+def test_a_finished_job_returns_at_once(job_in, undisturbed, tmp_path):
+    shutil.copytree(undisturbed, tmp_path / "out")
+    done = tunelet("run", job_in(tmp_path, parallel={"nodes": 2}))
+    assert (done.stdout, done.stderr) == (f"{tmp_path / 'out/final'}\n", "")
+
+
+def test_a_half_written_export_is_made_again_without_training(job_in, undisturbed, tmp_path):
+    shutil.copytree(undisturbed, tmp_path / "out")
+    (tmp_path / "out/final/manifest.json").unlink()
+    (tmp_path / "out/final/adapter_model.safetensors").write_bytes(b"half")
+    assert "gradNorm" not in tunelet("run", job_in(tmp_path)).stderr
+    results.assert_whole(tmp_path / "out/final")
+    assert_undisturbed(tmp_path / "out/final", undisturbed)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(job_in, undisturbed, tmp_path):
+    shutil.copytree(undisturbed, tmp_path / "out", ignore=shutil.ignore_patterns("final"))
+    shard = tmp_path / "out/checkpoints/step-00000240/__0_0.distcp"
+    shard.write_bytes(shard.read_bytes()[::-1])
+    log = tunelet("run", job_in(tmp_path)).stderr
+    assert "Passing over step 240" in log
+    assert "Resuming from step 200" in log
+    assert_undisturbed(tmp_path / "out/final", undisturbed)

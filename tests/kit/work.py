@@ -1,0 +1,59 @@
+"""A staged work directory, for testing the sidecar without a trainer."""
+
+import json
+from datetime import date
+
+from tests.kit.manifests import manifest
+from tunelet_api import identity
+from tunelet_api.placement import Placement
+from tunelet_api.report import DataCounts
+from tunelet_api.stored import Claim, Provenance
+from tunelet_trainer.workdir import Staged, WorkDir, write
+
+
+def provenance(spec, data="data"):
+    settings = identity.settings(spec)
+    return Provenance(
+        identity=identity.digest(settings), settings=settings, data_digest=data, started_on=date(2000, 1, 1)
+    )
+
+
+def claim(spec, data="data", owner="me", attempt=0, gang="ours"):
+    return Claim(job="test", owner=owner, attempt=attempt, gang=gang, resume_step=0, provenance=provenance(spec, data))
+
+
+def placement(folder, node=0, attempt=0):
+    return Placement(
+        job_file=folder / "job.json",
+        work_dir=folder,
+        owner="me",
+        attempt=attempt,
+        gang="ours",
+        node=node,
+        master_address="127.0.0.1",
+        master_port=0,
+        cpus=1,
+        outcome_file=folder / "outcome",
+    )
+
+
+def work_dir(folder, node=0, **sections):
+    folder.mkdir()
+    (folder / "job.json").write_text(json.dumps(manifest(**sections)))
+    work = WorkDir(placement(folder, node))
+    staged = Staged(
+        provenance=provenance(work.job.spec),
+        model_dir=folder,
+        model_name="tiny",
+        stop_token=None,
+        data=DataCounts(rows=1, examples=1, truncated=0, dropped=0),
+        total_steps=100,
+        resume_step=0,
+    )
+    write(work.staged_file, staged)
+    return work
+
+
+def save_shard(work, step, content=b"shard"):
+    work.waiting_checkpoint(step).mkdir(parents=True)
+    (work.waiting_checkpoint(step) / f"__{work.placement.node}_0.distcp").write_bytes(content)

@@ -1,0 +1,109 @@
+import json
+import re
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.kit.manifests import manifest, spec_of
+from tests.kit.parts import CHECKOUT
+from tunelet_api.placement import Placement, variable
+from tunelet_api.reasons import JobError
+from tunelet_api.spec import FineTuneJob
+from tunelet_operator import children, names
+from tunelet_operator.config import Config
+
+CONFIG = Config(trainer_image="trainer:1")
+
+
+def pod_of(**sections):
+    owner = manifest(**sections)
+    owner["metadata"] |= {"namespace": "ml", "uid": "uid"}
+    pod = children.batch_job(owner, FineTuneJob.model_validate(owner), 0, CONFIG)["spec"]["template"]
+    return pod, {c["name"]: c for c in pod["spec"]["initContainers"] + pod["spec"]["containers"]}
+
+
+def environment(container):
+    return {entry["name"]: entry for entry in container["env"]}
+
+
+@given(st.from_regex(r"[a-z0-9]([-a-z0-9]{0,70}[a-z0-9])?(\.[a-z0-9]{1,50}){0,3}", fullmatch=True))
+def test_any_job_name_gives_valid_names_and_labels(name):
+    owner = {"metadata": {"name": name, "uid": "uid"}}
+    for label in (names.service_name(owner), f"{names.job_name(owner, 9999)}-1023-abcde"):
+        assert re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", label)
+    assert re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?", names.labels(owner)[names.NAME_LABEL])
+
+
+def test_every_container_is_told_its_whole_placement():
+    required = {variable(name) for name, field in Placement.model_fields.items() if field.is_required()}
+    assert all(environment(container).keys() >= required for container in pod_of()[1].values())
+
+
+def test_the_trainer_gets_no_credentials():
+    pod, containers = pod_of(storage={"secretName": "keys"}, model={"tokenSecret": {"name": "hub", "key": "token"}})
+    secrets = {name: re.findall('"(keys|hub)"', json.dumps(container)) for name, container in containers.items()}
+    assert secrets == {"stage": ["hub", "keys"], "sidecar": ["keys"], "trainer": []}
+    assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+def test_a_users_text_stands_nowhere_that_kubernetes_expands():
+    pod, _ = pod_of(data={"systemPrompt": "$(AWS_SECRET_ACCESS_KEY)"}, output={"uri": "s3://b/$(HOME)"})
+    assert "$(" not in json.dumps(pod["spec"])
+    job = FineTuneJob.model_validate_json(pod["metadata"]["annotations"][names.JOB_ANNOTATION])
+    assert job.spec.data.system_prompt == "$(AWS_SECRET_ACCESS_KEY)"
+
+
+@pytest.mark.parametrize(
+    ("resources", "requests", "threads"),
+    [
+        ({}, {"cpu": "500m", "memory": "2Gi"}, "requests.cpu"),
+        ({"limits": {"cpu": 0.25, "memory": "1Gi"}}, {}, "limits.cpu"),
+        ({"requests": {"cpu": 8}, "limits": {"nvidia.com/gpu": 2}}, {"cpu": 8, "memory": "2Gi"}, "requests.cpu"),
+    ],
+)
+def test_requests_stay_within_limits_and_threads_follow_the_pod(resources, requests, threads):
+    trainer = pod_of(resources=resources)[1]["trainer"]
+    assert trainer["resources"]["requests"] == requests
+    assert environment(trainer)["TUNELET_CPUS"]["valueFrom"] == {"resourceFieldRef": {"resource": threads}}
+
+
+def test_the_pod_template_merges_by_name():
+    claim = {"name": "work", "persistentVolumeClaim": {"claimName": "fast"}}
+    sidecar = {"name": "sidecar", "env": [{"name": "HTTPS_PROXY", "value": "p"}], "envFrom": [{"configMapRef": {}}]}
+    template = {
+        "metadata": {"labels": {"team": "nlp", names.UID_LABEL: "forged"}},
+        "spec": {"containers": [sidecar, {"name": "extra"}], "volumes": [claim], "serviceAccountName": "me"},
+    }
+    pod, containers = pod_of(podTemplate=template, storage={"secretName": "keys"})
+    assert list(containers) == ["stage", "sidecar", "trainer", "extra"]
+    assert {"HTTPS_PROXY", "TUNELET_NODE"} <= environment(containers["sidecar"]).keys()
+    assert [len(containers[name]["envFrom"]) for name in ("stage", "sidecar")] == [1, 2]
+    assert (pod["spec"]["volumes"][0], len(pod["spec"]["volumes"])) == (claim, 4)
+    assert (pod["metadata"]["labels"]["team"], pod["metadata"]["labels"][names.UID_LABEL]) == ("nlp", "uid")
+
+
+@pytest.mark.parametrize("template", [{"spec": {"containers": [{}]}}, {"spec": "x"}, {"metadata": {"labels": []}}])
+def test_a_malformed_pod_template_is_the_users_error(template):
+    with pytest.raises(JobError, match="podTemplate"):
+        pod_of(podTemplate=template)
+
+
+def test_only_an_edit_that_the_pods_would_notice_replaces_them():
+    def digest(**sections):
+        return children.spec_digest(spec_of(**sections), CONFIG)
+
+    assert digest() == digest(run={"backoffLimit": 9})
+    assert len({digest(), digest(parallel={"nodes": 2}), digest(run={"gracePeriodSeconds": 9})}) == 3
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [("operator.image=o", "trainer.image is required"), ("operator.image=o,trainer.image=t,trainer.imge=t", "imge")],
+)
+def test_the_chart_refuses_missing_and_unknown_values(program, values, message):
+    command = [program("helm"), "template", CHECKOUT / "charts/tunelet", "--kube-version=1.34.0", "--set", values]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode
+    assert message in done.stderr

@@ -1,0 +1,146 @@
+"""The operator's decisions, on pod states as Kubernetes writes them. tests/cluster produces the commoner ones."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.kit.manifests import manifest
+from tunelet_api.report import Artifact, Failure, Outcome, Progress, Report
+from tunelet_operator import names
+from tunelet_operator.config import Config
+from tunelet_operator.decide import decide
+from tunelet_operator.endings import first_cause
+from tunelet_operator.events import events_for
+from tunelet_operator.observed import Observed
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+def at(second):
+    return (START + timedelta(seconds=second)).isoformat()
+
+
+def ended(second, code=1, cause=None, report=None, **state):
+    failure = cause and Failure(reason=cause, message=cause)
+    outcome = Outcome(failure=failure, report=report or Report()).model_dump_json() if cause or report else ""
+    return {"terminated": {"exitCode": code, "finishedAt": at(second), "message": outcome, **state}}
+
+
+def pod(index, trainer=None, attempt=0, deleted=None, disrupted=None, **status):
+    metadata = {
+        "name": f"pod-{index}",
+        "uid": f"pod-{index}",
+        "creationTimestamp": at(0),
+        "labels": {names.ATTEMPT_LABEL: str(attempt)},
+        "annotations": {names.INDEX_ANNOTATION: str(index)},
+    }
+    if deleted:
+        metadata |= {"deletionTimestamp": at(deleted + 110), "deletionGracePeriodSeconds": 110}
+    conditions = [{"type": "PodScheduled", "status": "True"}]
+    if disrupted:
+        conditions.append({"type": "DisruptionTarget", "status": "True", "lastTransitionTime": at(disrupted)})
+    containers = {
+        "initContainerStatuses": [{"name": "stage", "state": ended(1, code=0)}],
+        "containerStatuses": [{"name": "trainer", "state": trainer or {"running": {}}}],
+    }
+    return {"metadata": metadata, "status": {"phase": "Running", "conditions": conditions, **containers, **status}}
+
+
+@pytest.mark.parametrize(
+    ("pods", "reason"),
+    [
+        ([pod(0), pod(1)], None),
+        ([pod(0, ended(50, code=0)), pod(1)], None),
+        ([pod(0, ended(40, cause="PeerLost")), pod(1, ended(50, cause="NonFiniteLoss"))], "NonFiniteLoss"),
+        ([pod(0, deleted=50), pod(1, ended(50, code=137, reason="OOMKilled"))], "OutOfMemory"),
+        ([pod(0, ended(50, cause="PeerLost")), pod(1, ended(52, cause="PeerLost"), deleted=51)], "PeerLost"),
+        ([pod(0, ended(60, cause="Crashed")), pod(1, disrupted=50)], "Interrupted"),
+        ([pod(0), pod(1, ended(160, code=137), deleted=50)], "Interrupted"),
+        ([pod(0), pod(1, ended(50, code=139))], "Crashed"),
+        (
+            [pod(0), pod(1, ended(55, cause="Interrupted"), disrupted=50, phase="Failed", reason="Evicted")],
+            "NodePressure",
+        ),
+        ([pod(0), pod(1, disrupted=50, phase="Failed", reason="Terminated")], "Interrupted"),
+        ([pod(0), pod(1, ended(50, cause="FromANewerImage"))], "FromANewerImage"),
+    ],
+)
+def test_the_first_cause_ends_an_attempt(pods, reason):
+    cause = first_cause({}, pods)
+    assert (cause and cause.reason) == reason
+
+
+def test_pods_that_vanished_cost_no_retry():
+    assert first_cause({"status": {"conditions": [{"type": "Failed", "status": "True"}]}}, []).reason == "Interrupted"
+
+
+class World:
+    """Applies each plan, as the API server would."""
+
+    def __init__(self, **sections):
+        self.owner = manifest(parallel={"nodes": 2}, **sections)
+        self.owner["metadata"] |= {"namespace": "ml", "uid": "uid", "generation": 1}
+        self.jobs, self.events, self.image, self.second = [], [], "trainer:1", 0
+        self.step()
+
+    def step(self, *pods, after=1, report=None):
+        self.second += after
+        seen = Observed(self.owner, START + timedelta(seconds=self.second), True, self.jobs, list(pods), report)
+        plan = decide(seen, Config(trainer_image=self.image))
+        self.jobs = [job for job in self.jobs if job not in plan.delete] + plan.create
+        self.events += [event["reason"] for event in events_for(self.owner, plan.status, seen.now)]
+        self.owner["status"] = plan.status.plain()
+        return plan.status
+
+    def edit(self, **sections):
+        self.owner["spec"] |= sections
+        self.owner["metadata"]["generation"] += 1
+
+
+def test_a_pass_that_sees_nothing_new_writes_nothing():
+    world, report = World(), Report(progress=Progress(step=3, total_steps=9, percent=33, eta_seconds=3700))
+    first = world.step(pod(0), pod(1), report=report)
+    assert (first.phase, first.eta) == ("Training", "1h1m")
+    assert world.step(pod(0), pod(1), report=report, after=60) == first
+    assert world.events == ["PodsPending", "Training"]
+
+
+def test_success_needs_the_artifact_and_not_just_an_exit_code():
+    world = World()
+    assert world.step(pod(0, ended(9, code=0)), pod(1)).phase != "Succeeded"
+    report = Report(artifact=Artifact(uri="s3://bucket/out/final", digest="sha256:0"))
+    assert world.step(pod(0, ended(9, code=0, report=report)), pod(1, deleted=9)).phase == "Succeeded"
+
+
+def test_the_next_attempt_starts_when_the_old_pods_are_gone_or_their_node_is_lost():
+    world, lost = World(run={"backoffLimit": 0}), pod(1, deleted=1)
+    status = world.step(pod(0), lost)
+    assert (status.phase, status.restarts, status.retries) == ("Restarting", 1, 0)
+    assert (world.step(lost).restarts, world.jobs) == (1, [])
+    world.step(lost, after=150)
+    assert [job["metadata"]["labels"][names.ATTEMPT_LABEL] for job in world.jobs] == ["1"]
+
+
+def test_crashes_are_retried_after_a_pause_until_the_limit_and_an_edit_starts_anew():
+    world = World(run={"backoffLimit": 1})
+    world.step(pod(0, ended(1, cause="Crashed")))
+    world.step()
+    assert world.jobs == []
+    world.step(after=10)
+    status = world.step(pod(0, ended(20, cause="Crashed"), attempt=1))
+    assert (status.phase, status.retries) == ("Failed", 1)
+    assert "run.backoffLimit is 1" in status.conditions[-1].message
+    assert (world.step().phase, len(world.jobs)) == ("Failed", 1), "the Job stays, for its logs"
+
+    world.edit(run={"backoffLimit": 5})
+    status = world.step()
+    assert (status.phase, status.restarts, status.retries) == ("Restarting", 2, 0)
+    assert {condition.type for condition in status.conditions} == {"Scheduled", "Running"}
+
+
+@pytest.mark.parametrize(("pods", "restarts"), [([pod(0), pod(1)], 0), ([], 1)])
+def test_an_upgrade_changes_the_image_only_of_a_job_that_has_not_started(pods, restarts):
+    world = World()
+    world.step(*pods)
+    world.image = "trainer:2"
+    assert world.step(*pods).restarts == restarts

@@ -1,0 +1,115 @@
+import json
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.kit.parts import until
+from tests.kit.work import claim, save_shard, work_dir
+from tunelet_api.reasons import JobError, Reason
+from tunelet_sidecar.output import Output, encode
+from tunelet_sidecar.prune import obsolete
+from tunelet_sidecar.sidecar import Sidecar
+from tunelet_sidecar.storage import open_store
+from tunelet_sidecar.upload import upload_checkpoint
+
+STEP_5 = "checkpoints/step-00000005"
+
+
+def claimed_output(work, gang="ours"):
+    output = Output(open_store(work.job.spec.output.uri, work.job.spec.storage))
+    output.store.write("claim.json", encode(claim(work.job.spec, gang=gang)))
+    return output
+
+
+@pytest.fixture
+def pods(place, tmp_path):
+    pods = [work_dir(tmp_path / f"node-{node}", node, parallel={"nodes": 2}, **place) for node in (0, 1)]
+    for work in pods:
+        save_shard(work, 5)
+    return pods
+
+
+def test_a_checkpoint_counts_once_every_pod_of_this_attempt_has_stored_its_part(pods, tmp_path):
+    output = claimed_output(pods[0])
+    output.store.write("receipts/step-00000005/earlier-0.json", b'{"files": {}}')
+    upload_checkpoint(pods[1], output, 5)
+    assert output.steps("checkpoints") == {5: False}
+    upload_checkpoint(pods[0], output, 5)
+    assert output.download(STEP_5, tmp_path / "copy").files.keys() == {"__0_0.distcp", "__1_0.distcp"}
+    assert [work.waiting_checkpoints() for work in pods] == [[], []]
+
+
+def test_a_pod_of_a_replaced_attempt_writes_nothing(pods):
+    output = claimed_output(pods[0], gang="later")
+    with pytest.raises(JobError, match="has taken over"):
+        upload_checkpoint(pods[0], output, 5)
+    assert output.store.sizes("").keys() == {"claim.json"}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"formatVersion": 2}, "OutputTooNew"),
+        ({"files": {"../escape": {"size": 0, "sha256": ""}}}, "CheckpointInvalid"),
+    ],
+)
+def test_a_manifest_from_the_future_or_with_a_path_outside_is_refused(pods, tmp_path, change, reason):
+    output = claimed_output(pods[0])
+    for work in pods:
+        upload_checkpoint(work, output, 5)
+    output.store.write("checkpoints/escape", b"")
+    output.store.write(f"{STEP_5}/manifest.json", json.dumps(output.manifest(STEP_5).plain() | change).encode())
+    with pytest.raises(JobError) as refusal:
+        output.download(STEP_5, tmp_path / "copy")
+    assert refusal.value.reason == reason
+    assert not (tmp_path / "escape").exists()
+
+
+def test_the_sidecar_outlasts_a_store_that_is_down_and_says_so(tmp_path):
+    work = work_dir(tmp_path / "work", output={"uri": str(tmp_path / "out")}, checkpoint={"export": "final"})
+    output, stop = claimed_output(work), threading.Event()
+    (tmp_path / "out/checkpoints/step-00000005/__0_0.distcp").mkdir(parents=True)  # No file can take its place.
+    save_shard(work, 5)
+    sidecar = threading.Thread(target=Sidecar(work, stop).run, daemon=True)
+    sidecar.start()
+    assert until(lambda: work.report().storage_trouble, "trouble", 30).reason == Reason.STORAGE_UNAVAILABLE
+
+    (tmp_path / "out/checkpoints/step-00000005/__0_0.distcp").rmdir()
+    until(lambda: work.report().checkpoint and not work.report().storage_trouble, "the checkpoint", 30)
+    stop.set()
+    sidecar.join()
+    assert (output.complete_steps("checkpoints"), work.first_failure()) == ([5], None)
+
+
+def test_at_eviction_only_the_newest_checkpoint_is_stored(tmp_path):
+    work = work_dir(tmp_path / "work", output={"uri": str(tmp_path / "out")})
+    output, stop = claimed_output(work), threading.Event()
+    for step in (5, 6):
+        save_shard(work, step)
+    stop.set()
+    Sidecar(work, stop).run()
+    assert (output.steps("checkpoints"), output.steps("exports")) == ({6: True}, {})
+
+
+def test_saves_are_skipped_only_when_several_large_checkpoints_wait(tmp_path):
+    work = work_dir(tmp_path / "work")
+    save_shard(work, 1)
+    save_shard(work, 2)
+    assert not work.outbox_is_full()
+    with (work.waiting_checkpoint(2) / "large").open("wb") as file:
+        file.truncate(2**30)
+    assert work.outbox_is_full()
+
+
+STEPS = st.integers(1, 12)
+
+
+@given(st.dictionaries(STEPS, st.booleans()), st.sets(STEPS), st.sets(STEPS), st.integers(1, 4))
+def test_pruning_spares_the_newest_checkpoints_and_all_that_is_still_uploading(checkpoints, exports, receipts, keep):
+    pruned = {(folder.split("/")[0], int(folder[-8:])) for folder in obsolete(checkpoints, exports, receipts, keep)}
+    complete = sorted(step for step, whole in checkpoints.items() if whole)
+    assert [step for step in complete if ("checkpoints", step) not in pruned] == complete[-keep:]
+    assert not any(("exports", step) in pruned for step in complete[-keep:])
+    assert all(complete and step <= complete[-1] for _, step in pruned)

@@ -1,0 +1,41 @@
+import os
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tunelet_api.reasons import JobError
+from tunelet_trainer import checkpoint
+
+
+class Call:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [lambda proof: Call(os.mkdir, proof), lambda _: Call(getattr, torch.Size, "__subclasses__")],
+)
+def test_an_index_cannot_run_code(payload, tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(payload(str(tmp_path / "proof"))))
+    with pytest.raises(JobError, match="index is refused"):
+        checkpoint.load({}, tmp_path)
+    assert not (tmp_path / "proof").exists()
+
+
+def test_an_entry_that_is_no_tensor_is_never_unpickled(tmp_path):
+    dcp.save({"parameters/a": Call(os.mkdir, str(tmp_path / "proof"))}, checkpoint_id=tmp_path)
+    with pytest.raises(JobError, match="index is refused"):
+        checkpoint.load({"parameters/a": torch.zeros(1)}, tmp_path)
+    assert not (tmp_path / "proof").exists()
+
+
+def test_a_checkpoint_of_another_shape_is_refused(tmp_path):
+    checkpoint.save({"parameters/a": torch.ones(2)}, tmp_path)
+    with pytest.raises(JobError, match="does not fit this job"):
+        checkpoint.load({"parameters/a": torch.ones(3)}, tmp_path)
