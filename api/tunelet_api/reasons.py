@@ -1,5 +1,6 @@
 """Every reason that a condition can give. The table in docs/failure-modes.md is generated from `Reason`."""
 
+import json
 from enum import Enum, StrEnum
 from typing import Self
 
@@ -77,5 +78,7 @@ class JobError(Exception):
     @property
     def message(self) -> str:
         # A pod's termination message holds 4096 bytes, and the report must fit beside this.
-        cause = " ".join(str(self).split()).encode(errors="replace")[:1200].decode(errors="ignore")
+        cause = "".join(filter(str.isprintable, " ".join(str(self)[:1200].split())))
+        while len(json.dumps(cause)) > 1200:
+            cause = cause[:-20]
         return f"{cause.rstrip('.')}. {self.reason.fix}"

@@ -10,9 +10,10 @@ from tests.kit.parts import until
 
 pytestmark = pytest.mark.cluster
 
-STEPS = 700
+STEPS = 900
+# At a high rate the random model is chaotic, and over so many steps turns a rounding into any difference.
 LONG = {
-    "training": {"maxSteps": STEPS, "globalBatchSize": 8, "learningRate": 1e-3},
+    "training": {"maxSteps": STEPS, "globalBatchSize": 8, "learningRate": 5e-5},
     "checkpoint": {"everySteps": 250},
     "parallel": {"nodes": 2},
 }

@@ -12,7 +12,7 @@ from tests.kit.parts import until
 pytestmark = pytest.mark.slow
 
 STEPS = 240
-TRAINING = {"maxSteps": STEPS, "globalBatchSize": 7, "learningRate": 3e-4}
+TRAINING = {"maxSteps": STEPS, "globalBatchSize": 7, "learningRate": 1e-4}
 
 
 @pytest.fixture(scope="module")

@@ -87,6 +87,8 @@ class World:
         self.second += after
         seen = Observed(self.owner, START + timedelta(seconds=self.second), True, self.jobs, list(pods), report)
         plan = decide(seen, Config(trainer_image=self.image))
+        for job in plan.create:
+            job["metadata"]["uid"] = job["metadata"]["name"]
         self.jobs = [job for job in self.jobs if job not in plan.delete] + plan.create
         self.events += [event["reason"] for event in events_for(self.owner, plan.status, seen.now)]
         self.owner["status"] = plan.status.plain()

@@ -22,13 +22,13 @@ _OUTBOX_BYTES = 256 * 2**20
 
 
 class Staged(Record):
-    """What `stage` prepared. An output that already holds the result needs none of it."""
+    """What `stage` prepared; absent if the output already holds the result."""
 
     provenance: Provenance
     model_dir: Path
     model_name: str
     """The base model as the user knows it."""
-    stop_token: int | None
+    stop_token: int | None = None
     """The token that ends an answer."""
     data: DataCounts
     total_steps: int

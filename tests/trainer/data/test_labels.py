@@ -77,6 +77,7 @@ def test_real_tokenizers_train_the_answers_and_the_end_token(name, end):
 def test_a_token_that_merges_across_the_border_is_trained():
     tokenizer = from_hub("distilbert/distilgpt2")
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.chat_template += "{% if add_generation_prompt %}assistant: {% endif %}"
     assert trained_texts(tokenizer, conversation("Say yes", "yes")) == [" yes<|endoftext|>"]
 
 

@@ -59,7 +59,7 @@ def test_the_export_in_plain_peft_gives_the_loss_that_was_trained_on(family, tmp
         assert summed_loss(model, examples(), layout).item() == pytest.approx(expected, rel=1e-5)
     # Packing is given up exactly where it would be wrong.
     assert packed == (summed_loss(model, examples(), True).item() == pytest.approx(expected, rel=1e-5))
-    assert packed == (family != "bloom") or family == "lfm2"
+    assert packed == (family not in ("bloom", "lfm2"))
 
 
 def test_the_head_sees_supervised_positions_only(tmp_path):

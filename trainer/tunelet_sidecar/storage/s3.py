@@ -65,7 +65,7 @@ class S3Store:
 
     @contextmanager
     def _doing(self, action: str, key: str) -> Iterator["S3Client"]:
-        """Only an error's code is passed on: a server's own message may quote the access key."""
+        """Only an error's code or kind is passed on: its own message may quote the access key."""
         what = f"Cannot {action} {self.uri(key)}"
         try:
             yield _client(self._storage)
@@ -85,10 +85,12 @@ class S3Store:
         except ParamValidationError:
             raise JobError(Reason.INVALID_SPEC, f"{what}: {self._bucket!r} is not a bucket's name") from None
         except (BotoCoreError, Boto3Error, RetriesExceededError) as error:
-            raise JobError(Reason.STORAGE_UNAVAILABLE, f"{what}: {error}") from None
-        except ValueError:  # http.client quotes the header that it refuses, access key and all.
-            cause = "the endpoint, the region or the credentials hold a character that they may not, such as a newline"
-            raise JobError(Reason.STORAGE_DENIED, f"{what}: {cause}") from None
+            if isinstance(error.__context__, ValueError):  # http.client refuses a header, and quotes it.
+                raise JobError(Reason.STORAGE_DENIED, f"{what}: a credential holds a line break") from None
+            where = self._storage.endpoint or "the store"
+            raise JobError(Reason.STORAGE_UNAVAILABLE, f"{what}: {type(error).__name__} from {where}") from None
+        except ValueError as error:
+            raise JobError(Reason.INVALID_SPEC, f"{what}: {error}") from None
 
     def sizes(self, folder: str) -> dict[str, int]:
         prefix = f"{self._key(folder)}/".lstrip("/")  # With the slash, run1 does not match run10.

@@ -5,7 +5,9 @@ that turn's content: what stands before and after the marker is the template's a
 table of model families, and nothing that a user wrote can be mistaken for a role marker.
 """
 
+import json
 import os.path
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ from tunelet_trainer.data.conversations import Conversation, Turn
 from tunelet_trainer.data.rows import invalid
 
 _MARKER = uuid.uuid4().hex
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _PLAIN = (
     "{% for message in messages %}{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
@@ -60,7 +63,9 @@ def load_tokenizer(model_dir: Path, model_name: str) -> Any:
 
 class ChatEncoder:
     def __init__(self, tokenizer: Any, data: Data, today: date) -> None:
-        self._tokenizer, self._data, self._today = tokenizer, data, today
+        self._tokenizer, self._data = tokenizer, data
+        # In the text, since transformers hands a template no function of ours.
+        self._template = _TODAY.sub(lambda call: json.dumps(today.strftime(call[2])), tokenizer.get_chat_template())
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         self._specials: tuple[str, ...] = tuple(sorted((text for text in added if text.strip()), key=len, reverse=True))
 
@@ -101,7 +106,7 @@ class ChatEncoder:
     def _render(self, turns: Sequence[Turn], **options: bool) -> str:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         return str(
-            self._tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=self._today.strftime, **options)
+            self._tokenizer.apply_chat_template(messages, tokenize=False, chat_template=self._template, **options)
         )
 
     def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:

@@ -122,10 +122,10 @@ def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterato
                 continue
         # A filled field under no name is the tail of a value with a bare delimiter in it.
         width = max(index for index, column in enumerate(names, 1) if column.strip()) if header else len(names)
-        if len(fields) < width or any(field.strip() for field in fields[len(names) :]):
+        if len(fields) < width or any(field.strip() for field in fields[width:]):
             raise invalid(
                 place,
-                f"{len(fields)} fields, where the first line has {len(names)}; "
+                f"{len(fields)} fields, where the first line has {width}; "
                 f"a value that holds {delimiter!r} or a line break needs quotes",
             )
         yield Row(_by_name(zip(names, fields, strict=False)) if header else dict(enumerate(fields)), place)

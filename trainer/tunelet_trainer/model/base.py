@@ -40,7 +40,7 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> PreTrainedMo
 
 def recompute_activations(model: PreTrainedModel) -> None:
     try:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     except ValueError as error:
         raise JobError(Reason.INVALID_SPEC, f"training.gradientCheckpointing: {error}") from error
     for module in model.modules():
