@@ -38,9 +38,10 @@ class LocalPod:
     def _start(self, module: str, credentials: bool) -> subprocess.Popen[bytes]:
         inherited = {k: v for k, v in os.environ.items() if credentials or not k.startswith(_CREDENTIALS)}
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],  # -P: a json.py beside the manifest is not ours to import.
+            [sys.executable, "-m", module],
             cwd=self._directory,
-            env=inherited | self.work.placement.environment(),
+            # A json.py beside the manifest is not ours to import.
+            env=inherited | self.work.placement.environment() | {"PYTHONSAFEPATH": "1"},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

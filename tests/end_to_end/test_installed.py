@@ -37,7 +37,7 @@ def repository(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_run_works_outside_the_checkout(source, repository, tiny_model, tiny_data, tmp_path):
-    requirement = f"tunelet @ git+{repository.as_uri()}"
+    requirement = f"git+{repository.as_uri()}"
     if source == "wheel":
         call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository)
         (requirement,) = tmp_path.glob("*.whl")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.kit import results
 from tests.kit.local import start, tunelet, write_job
-from tests.kit.parts import until
+from tests.kit.parts import CHECKOUT, until
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +85,7 @@ def test_a_killed_sidecar_is_restarted_and_a_killed_worker_is_named(job_in, undi
 
 
 def test_killing_the_command_leaves_no_process_behind(job_in, tmp_path):
-    with start("run", job_in(tmp_path)) as run:
+    with start("run", job_in(tmp_path), env=os.environ | {"TMPDIR": str(tmp_path)}) as run:
         read_until(run, " step 1/")
         children = psutil.Process(run.pid).children(recursive=True)
         run.kill()
@@ -92,8 +93,8 @@ def test_killing_the_command_leaves_no_process_behind(job_in, tmp_path):
     def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
-    until(lambda: not any(map(alive, children)), "the processes to end", seconds=120)
-    assert list(tmp_path.glob("out/checkpoints/*/manifest.json"))
+    assert len(children) >= 4, "sidecar, launcher, torchrun and worker"
+    until(lambda: not any(map(alive, children)), "the processes to end", seconds=45)
 
 
 def test_a_finished_job_returns_at_once(job_in, undisturbed, tmp_path):
@@ -119,3 +120,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(job_in, undisturbed, t
     assert "Passing over step 240" in log
     assert "Resuming from step 200" in log
     assert_undisturbed(tmp_path / "out/final", undisturbed)
+
+
+def test_an_output_of_format_1_resumes_to_the_adapter_that_it_led_to(tmp_path):
+    stored = shutil.copytree(CHECKOUT / "tests/end_to_end/format-1", tmp_path / "stored")
+    assert "Resuming from step 2" in tunelet("run", stored / "job.yaml").stderr
+    results.assert_same_adapter(results.tensors(stored / "out/final"), results.tensors(stored / "expected"))

@@ -12,7 +12,7 @@ import time
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure
-from tunelet_trainer.process import finish, on_stop, start_logging
+from tunelet_trainer.process import finish, is_orphan, on_stop, start_logging
 from tunelet_trainer.workdir import WorkDir
 
 _POLL_SECONDS = 0.1
@@ -23,7 +23,7 @@ _QUIET_AND_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"
 
 def _train(work: WorkDir, stop: threading.Event) -> int:
     torchrun = subprocess.Popen(
-        [sys.executable, "-P", "-m", "tunelet_trainer.torchrun"], env=_QUIET_AND_OFFLINE | dict(os.environ)
+        [sys.executable, "-m", "tunelet_trainer.torchrun"], env=_QUIET_AND_OFFLINE | dict(os.environ)
     )
     ended = False
     while torchrun.poll() is None:
@@ -42,7 +42,7 @@ def _stopped(work: WorkDir) -> Failure:
     """Stays until the last step is stored, so that the outcome can say so. The sidecar goes on after that."""
     deadline = time.monotonic() + work.job.spec.run.grace_period_seconds / 2
     step = progress.step if (progress := work.report().progress) else 0
-    while work.outbox.exists() and time.monotonic() < deadline and not work.first_failure():
+    while work.outbox.exists() and time.monotonic() < deadline and not (work.first_failure() or is_orphan()):
         if (stored := work.report().checkpoint) and stored.step == step:
             break
         time.sleep(_POLL_SECONDS)

@@ -14,6 +14,8 @@ from tunelet_trainer.workdir import WorkDir
 
 log = logging.getLogger("tunelet")
 
+_PARENT = os.getppid()
+
 
 def start_logging(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
@@ -21,14 +23,18 @@ def start_logging(name: str) -> None:
     log.setLevel(logging.INFO)
 
 
+def is_orphan() -> bool:
+    return os.getppid() != _PARENT
+
+
 def on_stop(action: Callable[[], object]) -> None:
     """Calls `action` at SIGTERM, and when the parent dies, so that a killed `tunelet run` leaves nothing behind."""
-    parent, signals = os.getppid(), list[int]()
+    signals: list[int] = []
     # The handler only takes note: it may have interrupted the holder of a lock that `action` needs.
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
 
     def watch() -> None:
-        while not signals and os.getppid() == parent:
+        while not (signals or is_orphan()):
             time.sleep(0.05)
         action()
 
