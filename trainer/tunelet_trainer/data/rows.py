@@ -92,17 +92,19 @@ def _lines(stream: TextIO, name: str, limit: int) -> Iterator[str]:
         yield line
 
 
-def _delimiter(first_line: str) -> str:
-    unquoted = re.sub(r'"[^"]*("|$)', "", first_line)
+def _delimiter(sample: str) -> str:
+    unquoted = re.sub(r'"[^"]*("|$)', "", sample)
     return max(",;\t", key=unquoted.count)
 
 
 def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterator[Row]:
     head = list(islice(lines, 100))
-    delimiter = "\t" if tabs else _delimiter("".join(head) if not header else next(filter(str.strip, head), ""))
+    sample = next(filter(str.strip, head), "") if header else "".join(head)
+    delimiter = "\t" if tabs else _delimiter(sample)
+    # A completion may begin with a space on purpose, unless the header shows that spaces belong to the delimiter.
+    spaced = header and sample.count(delimiter) == sample.count(f"{delimiter} ")
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    # `skipinitialspace` stays off: a completion may begin with a space on purpose.
-    reader = csv.reader(chain(head, lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] | None = None
     while True:
         place = f"{name}, line {reader.line_num + 1}"
@@ -126,7 +128,7 @@ def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterato
             raise invalid(
                 place,
                 f"{len(fields)} fields, where the first line has {width}; "
-                f"a value that holds {delimiter!r} or a line break needs quotes",
+                f"the table must begin on that line, and a value that holds {delimiter!r} or a line break needs quotes",
             )
         yield Row(_by_name(zip(names, fields, strict=False)) if header else dict(enumerate(fields)), place)
 
