@@ -49,5 +49,7 @@ RUN set -e; \
       *) echo "DEVICE must be cuda or cpu, not '$DEVICE'" >&2; exit 1 ;; \
     esac; \
     pip install --no-cache-dir -c /opt/lists/constraints.txt -r /opt/lists/trainer.txt
+# Some clusters, GKE among them, mount the GPU driver here and leave it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532
 COPY --from=wheel /installed/opt/venv /opt/venv

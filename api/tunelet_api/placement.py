@@ -26,7 +26,7 @@ class Placement(BaseModel):
     cpus: int
     outcome_file: Path
     pod_ip: str | None = None
-    """Where pod 0 serves /status."""
+    """Where the sidecar serves /status."""
     shared_host: bool = False
     """All nodes run on one machine, and share out its GPUs."""
 

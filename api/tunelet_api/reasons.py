@@ -26,7 +26,11 @@ class Reason(StrEnum):
     INVALID_SPEC = "InvalidSpec", Retry.NEVER, "Correct the manifest."
     DATA_NOT_FOUND = "DataNotFound", Retry.NEVER, "Check data.train."
     DATA_INVALID = "DataInvalid", Retry.NEVER, "Correct the file, or the settings under data."
-    DATA_CHANGED = "DataChanged", Retry.NEVER, "Restore the data, choose another output.uri, or set output.overwrite."
+    DATA_CHANGED = (
+        "DataChanged",
+        Retry.NEVER,
+        "Restore it, or apply a new job with another output.uri or with output.overwrite.",
+    )
     MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri, and model.tokenSecret for a gated model."
     MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
     STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
@@ -42,12 +46,14 @@ class Reason(StrEnum):
         Retry.NEVER,
         "Lower training.microBatchTokens, set training.gradientCheckpointing, or give the container more memory.",
     )
+    GPU_UNUSABLE = "GpuUnusable", Retry.NEVER, "Check the node's driver, and that the image was built for CUDA."
     STORAGE_UNAVAILABLE = "StorageUnavailable", Retry.COUNTED, "Check storage.endpoint, the network and the store."
     HUB_UNAVAILABLE = "HubUnavailable", Retry.COUNTED, "Check the network and any proxy, or copy the files to s3://."
     INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job starts."
+    OUTPUT_CHANGED = "OutputChanged", Retry.COUNTED, "Give each job an output.uri of its own."
     PEER_LOST = "PeerLost", Retry.COUNTED, "Check the network between the pods."
     NODE_PRESSURE = "NodePressure", Retry.COUNTED, "Request enough memory and ephemeral-storage in resources."
-    CRASHED = "Crashed", Retry.COUNTED, "The container's log has the details."
+    CRASHED = "Crashed", Retry.COUNTED, "The log has the details."
     INTERRUPTED = "Interrupted", Retry.FREE, "The job goes on from its last checkpoint."
     SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job goes on from its last checkpoint."
     UNSCHEDULABLE = "Unschedulable", Retry.WAIT, "Lower resources or parallel.nodes, or add nodes."

@@ -23,6 +23,8 @@ from tunelet_operator.obstacles import obstacle
 from tunelet_operator.status import StatusDraft, timestamp
 
 _EDITED = Failure.of(JobError(Reason.SPEC_CHANGED, "The settings have changed"))
+_ENDED = (Phase.SUCCEEDED, Phase.FAILED)
+_TIME_TO_END = timedelta(minutes=2)
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Plan:
     draft: StatusDraft
     create: list[Object] = field(default_factory=list)
     delete: list[Object] = field(default_factory=list)
+    settled: bool = False
+    """Only an edit can change this job."""
 
     @property
     def status(self) -> Status:
@@ -42,13 +46,16 @@ def decide(seen: Observed, config: Config) -> Plan:
     if status.phase == Phase.FAILED and plan.draft.edited:
         status.retries = 0
         plan.draft.restart(_EDITED)
-    elif status.phase not in (Phase.SUCCEEDED, Phase.FAILED):
+    elif status.phase in _ENDED:
+        _free_pods(plan, seen)
+    else:
         pinned = config.model_copy(update={"trainer_image": status.trainer_image or config.trainer_image})
         try:
             _advance(plan, seen, _parse(seen.owner), pinned)
         except JobError as error:
             plan.create, plan.delete = [], seen.jobs
             plan.draft.fail(Failure.of(error))
+    plan.settled = status.phase in _ENDED and all(is_gone(pod, seen.now) for pod in seen.pods)
     return plan
 
 
@@ -68,6 +75,14 @@ def _parse(owner: Object) -> FineTuneJob:
         raise JobError(Reason.INVALID_SPEC, explain(error)) from None
 
 
+def _free_pods(plan: Plan, seen: Observed) -> None:
+    """Pods that have ended stay for their logs. One that runs on, as with an injected container, holds its GPUs."""
+    since = datetime.fromisoformat(condition_of(seen.owner, "Finished")["lastTransitionTime"])
+    running = (pod for pod in seen.pods if not is_gone(pod, seen.now) and "deletionTimestamp" not in pod["metadata"])
+    if seen.now > since + _TIME_TO_END and any(running):
+        plan.delete = seen.jobs
+
+
 def _advance(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> None:
     draft, status = plan.draft, plan.status
     if not seen.has_service:
@@ -81,14 +96,15 @@ def _advance(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> No
         draft.absorb(report)
     if any(map(has_started, pods)):
         status.trainer_image = config.trainer_image
+    digest = children.spec_digest(job.spec, config)
     if status.artifact:
         draft.succeed(status.artifact.uri)
+    elif current and current["metadata"]["annotations"][names.DIGEST_ANNOTATION] != digest:
+        draft.restart(_EDITED)  # Before a failure, which this edit may be the cure for.
     elif cause := first_cause(current or {}, pods):
         _end_attempt(draft, cause, job.spec.run.backoff_limit, seen.now)
     elif current is None:
         _begin_attempt(plan, seen, job, config)
-    elif current["metadata"]["annotations"][names.DIGEST_ANNOTATION] != children.spec_digest(job.spec, config):
-        draft.restart(_EDITED)
     else:
         _describe_attempt(draft, current, pods, seen.warnings)
 

@@ -16,6 +16,8 @@ Sign = tuple[datetime, Failure]
 
 # The kubelet of a lost node never confirms that its pod has ended. The claim on the output shuts such a pod out.
 _LOST_AFTER = timedelta(seconds=30)
+# The kubelet restarts a sidecar for ever, and the pod would wait for ever with it.
+_SIDECAR_RESTARTS = 4
 
 
 def _failure(reason: Reason, cause: str) -> Failure:
@@ -48,11 +50,9 @@ def _signs(pod: Object) -> Iterator[Sign]:
 
     for container in container_statuses(pod):
         ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
-        # The kubelet restarts the sidecar, which mends anything but too little memory.
-        if ended and ended["exitCode"] and (container["name"] != "sidecar" or ended.get("reason") == "OOMKilled"):
-            failure = _exit_failure(pod, container["name"], ended)
-            if ended.get("finishedAt") and ended.get("reason") != "ContainerStatusUnknown":
-                yield datetime.fromisoformat(ended["finishedAt"]), failure
+        mended = container["name"] == "sidecar" and container.get("restartCount", 0) < _SIDECAR_RESTARTS
+        if ended and ended["exitCode"] and ended.get("finishedAt") and not mended:
+            yield datetime.fromisoformat(ended["finishedAt"]), _exit_failure(pod, container["name"], ended)
 
     if deadline := metadata.get("deletionTimestamp"):
         asked = datetime.fromisoformat(deadline) - timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0))
@@ -61,12 +61,15 @@ def _signs(pod: Object) -> Iterator[Sign]:
 
 def first_cause(job: Object, pods: list[Object]) -> Failure | None:
     """None while the attempt goes on."""
-    signs = [sign for pod in pods for sign in _signs(pod)]
-    if any(failure.reason not in (Reason.PEER_LOST, Reason.INTERRUPTED) for _, failure in signs):
-        signs = [sign for sign in signs if sign[1].reason != Reason.PEER_LOST]
-    if signs:
-        # Times are whole seconds. Within one, a failure comes before the deletions that it sets off.
-        return min(signs, key=lambda sign: (sign[0], sign[1].reason == Reason.INTERRUPTED))[1]
+    found = [(pod, sign) for pod in pods for sign in _signs(pod)]
+    faults = [(pod, failure) for pod, (_, failure) in found if failure.reason != Reason.INTERRUPTED]
+    if any("deletionTimestamp" not in pod["metadata"] for pod, _ in faults):
+        # The Job deletes the peers of a failed pod, by a clock that may be behind that pod's node.
+        found = [(p, s) for p, s in found if s[1].reason != Reason.INTERRUPTED or condition_of(p, "DisruptionTarget")]
+    if any(failure.reason != Reason.PEER_LOST for _, failure in faults):
+        found = [(pod, sign) for pod, sign in found if sign[1].reason != Reason.PEER_LOST]
+    if found:
+        return min((sign for _, sign in found), key=lambda sign: sign[0])[1]
     if any(condition_of(job, kind).get("status") == "True" for kind in ("FailureTarget", "Failed")):
         if any(pod.get("status", {}).get("phase") == "Failed" for pod in pods):
             return _failure(Reason.CRASHED, "A pod failed and left no cause")
@@ -77,7 +80,7 @@ def first_cause(job: Object, pods: list[Object]) -> Failure | None:
 
 
 def is_gone(pod: Object, now: datetime) -> bool:
-    """Whether a pod of an earlier attempt can no longer do anything."""
+    """Whether a pod can no longer do anything."""
     deadline = pod["metadata"].get("deletionTimestamp")
     lost = deadline is not None and now > datetime.fromisoformat(deadline) + _LOST_AFTER
     return lost or pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

@@ -1,5 +1,6 @@
 """One pass over one job: observe, decide, apply, write the status once, then emit events."""
 
+import asyncio
 import logging
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -51,7 +52,7 @@ class Reconciler:
                 log.info("%s/%s: %s: %s", namespace, name, event["reason"], event["message"])
                 with suppress(ApiError):  # The status has it all.
                     await self._kube.create(event)
-        if plan.status.phase in (Phase.SUCCEEDED, Phase.FAILED):
+        if plan.settled:
             return None
         return 1 if plan.status.phase == Phase.RESTARTING else 3
 
@@ -73,8 +74,11 @@ class Reconciler:
         for child in (*short, *unstarted[:1]):
             about = f"involvedObject.uid={child['metadata']['uid']},type=Warning"
             warnings += await self._kube.find("Event", namespace, fieldSelector=about)
-        first = next((pod for pod in gang if index_of(pod) == 0 and state_of(pod, "sidecar", "running")), None)
-        report = await self._report(first) if first else None
+        serving = {index_of(pod): pod for pod in gang if state_of(pod, "sidecar", "running")}
+        reports = dict(zip(serving, await asyncio.gather(*map(self._report, serving.values())), strict=True))
+        if report := reports.get(0):  # It speaks for all, but cannot know that another pod's uploads fail.
+            troubles = (other.storage_trouble for other in reports.values() if other)
+            report.storage_trouble = next(filter(None, troubles), None)
         return Observed(owner, datetime.now(UTC), bool(services), jobs, pods, report, warnings)
 
     async def _report(self, pod: Object) -> Report | None:

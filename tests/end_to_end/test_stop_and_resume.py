@@ -126,3 +126,10 @@ def test_an_output_of_format_1_resumes_to_the_adapter_that_it_led_to(tmp_path):
     stored = shutil.copytree(CHECKOUT / "tests/end_to_end/format-1", tmp_path / "stored")
     assert "Resuming from step 2" in tunelet("run", stored / "job.yaml").stderr
     results.assert_same_adapter(results.tensors(stored / "out/final"), results.tensors(stored / "expected"))
+
+
+def test_a_result_that_the_user_has_edited_is_left_alone(job_in, undisturbed, tmp_path):
+    shutil.copytree(undisturbed, tmp_path / "out")
+    (tmp_path / "out/final/README.md").write_text("My own words.")
+    assert "final/README.md has been changed" in tunelet("run", job_in(tmp_path), code=1).stderr
+    assert (tmp_path / "out/final/README.md").read_text() == "My own words."

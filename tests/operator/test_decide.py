@@ -46,6 +46,11 @@ def pod(index, trainer=None, attempt=0, deleted=None, disrupted=None, **status):
     return {"metadata": metadata, "status": {"phase": "Running", "conditions": conditions, **containers, **status}}
 
 
+def sidecar(restarts):
+    killed = ended(40, code=137, reason="OOMKilled")
+    return {"name": "sidecar", "state": {"waiting": {}}, "lastState": killed, "restartCount": restarts}
+
+
 @pytest.mark.parametrize(
     ("pods", "reason"),
     [
@@ -57,6 +62,9 @@ def pod(index, trainer=None, attempt=0, deleted=None, disrupted=None, **status):
         ([pod(0, ended(60, cause="Crashed")), pod(1, disrupted=50)], "Interrupted"),
         ([pod(0), pod(1, ended(160, code=137), deleted=50)], "Interrupted"),
         ([pod(0), pod(1, ended(50, code=139))], "Crashed"),
+        ([pod(0, deleted=48), pod(1, ended(50, code=139))], "Crashed"),  # The node's clock is ahead.
+        ([pod(0, initContainerStatuses=[sidecar(restarts=1)])], None),
+        ([pod(0, initContainerStatuses=[sidecar(restarts=4)])], "OutOfMemory"),
         (
             [pod(0), pod(1, ended(55, cause="Interrupted"), disrupted=50, phase="Failed", reason="Evicted")],
             "NodePressure",
@@ -146,3 +154,19 @@ def test_an_upgrade_changes_the_image_only_of_a_job_that_has_not_started(pods, r
     world.step(*pods)
     world.image = "trainer:2"
     assert world.step(*pods).restarts == restarts
+
+
+def test_an_edit_that_meets_a_failure_still_gets_its_attempt():
+    world = World()
+    world.edit(training={"microBatchTokens": 8})
+    assert world.step(pod(0, ended(1, cause="OutOfMemory"))).phase == "Restarting"
+
+
+@pytest.mark.parametrize(("phase", "jobs"), [("Failed", 1), ("Running", 0)])
+def test_pods_that_outlive_their_job_are_removed(phase, jobs):
+    world, failed = World(), pod(0, ended(1, cause="DataInvalid"), phase=phase)
+    world.step(failed)
+    world.step(failed, after=60)
+    assert len(world.jobs) == 1
+    world.step(failed, after=90)
+    assert len(world.jobs) == jobs

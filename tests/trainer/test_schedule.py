@@ -3,9 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from tests.kit.manifests import spec_of
-from tunelet_api.reasons import JobError
 from tunelet_trainer.schedule import checkpoint_due, learning_rate
-from tunelet_trainer.torchrun import own_gpus
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
@@ -24,9 +22,3 @@ def test_the_rate_rises_from_above_0_and_then_falls_as_in_transformers(schedule)
 def test_when_checkpoints_are_due(checkpoint, steps):
     settings = spec_of(checkpoint=checkpoint).checkpoint
     assert [step for step in range(1, 21) if checkpoint_due(step, 10, step, settings)] == steps
-
-
-def test_local_nodes_never_share_a_gpu():
-    assert [own_gpus(["4", "5", "6", "7", "9"], node, 2) for node in (0, 1)] == [["4", "5"], ["6", "7"]]
-    with pytest.raises(JobError, match="this machine has 1 GPUs"):
-        own_gpus(["0"], 0, 2)

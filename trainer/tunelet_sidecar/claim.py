@@ -66,7 +66,7 @@ def inheritance(found: Found, spec: Spec, data_digest: str, placement: Placement
 def take(output: Output, claim: Claim, found: Found) -> None:
     # A retried request may fail on its own first try's success.
     if not output.store.swap(CLAIM, encode(claim), found.claim_version) and output.read(CLAIM, Claim) != claim:
-        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"Another job claimed {output.store.uri()} while this one started")
+        raise JobError(Reason.OUTPUT_CHANGED, f"Another job claimed {output.store.uri()} while this one started")
 
 
 def await_leader(output: Output, gang: str) -> Claim:

@@ -95,12 +95,13 @@ class Output:
             self.store.upload(path, f"{folder}/{name}")
         return files
 
-    def holds(self, folder: str, files: Files) -> bool:
+    def altered(self, folder: str, files: Files) -> list[str]:
+        """The files that are absent, or of another size."""
         sizes = self.store.sizes(folder)
-        return all(sizes.get(name) == file.size for name, file in files.items())
+        return [name for name, file in files.items() if sizes.get(name) != file.size]
 
     def commit(self, folder: str, manifest: Manifest) -> None:
-        if not self.holds(folder, manifest.files):
+        if self.altered(folder, manifest.files):
             raise JobError(Reason.STORAGE_UNAVAILABLE, f"{self.store.uri(folder)} lacks files that were sent to it")
         self.store.write(f"{folder}/{MANIFEST}", encode(manifest))
 

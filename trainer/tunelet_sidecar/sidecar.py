@@ -23,6 +23,7 @@ from tunelet_trainer.workdir import WorkDir, read, write
 
 _POLL_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
+_RENEWAL_SECONDS = 600
 
 
 class Sidecar:
@@ -80,14 +81,15 @@ class Sidecar:
             self._tell(artifact=self._output.artifact())
 
     def _persist(self, task: Callable[[], None]) -> bool:
-        """Outlasts a store that is down. Any other fault ends the attempt."""
-        pause = 0.5
+        """Outlasts a store that is down, and credentials that are being renewed. Any other fault ends the attempt."""
+        pause, started = 0.5, time.monotonic()
         while True:
             try:
                 task()
             except Exception as error:
                 failure = failure_of(error, "the sidecar")
-                if failure.reason != Reason.STORAGE_UNAVAILABLE:
+                renewing = failure.reason == Reason.STORAGE_DENIED and time.monotonic() < started + _RENEWAL_SECONDS
+                if failure.reason != Reason.STORAGE_UNAVAILABLE and not renewing:
                     self._work.record_failure(failure)
                     return False
                 log.warning("%s", error)
@@ -112,7 +114,7 @@ def main() -> None:
     work, stop = WorkDir.from_environment(), threading.Event()
     start_logging(f"sidecar {work.placement.node}")
     on_stop(stop.set)
-    if work.placement.pod_ip and work.placement.node == 0:
+    if work.placement.pod_ip:
         serve_status(work, work.placement.pod_ip, STATUS_PORT)
     if work.report().artifact:
         stop.wait()

@@ -7,6 +7,7 @@ from datetime import date
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts, Failure, Progress, Report
+from tunelet_api.spec import Spec
 from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
@@ -38,8 +39,8 @@ def stage(work: WorkDir) -> Report:
     files = fetch_data(spec, work.inputs)
     digest, found = data_digest(files), claim.survey(output)
     inherited = claim.inheritance(found, spec, digest, work.placement)
-    if inherited and found.final and found.final.provenance == inherited and output.holds(FINAL, found.final.files):
-        return _already_done(output, found.final)
+    if final := _result(output, found, inherited, spec):
+        return _already_done(output, final)
 
     model = fetch_model(spec, work.inputs, inherited.model_revision if inherited else None, weights=False)
     settings = identity.settings(spec)
@@ -60,7 +61,7 @@ def stage(work: WorkDir) -> Report:
         _log_counts(counts)
     model = fetch_model(spec, work.inputs, model.revision, weights=True)
 
-    step = _lead(work, output, found, provenance, inherited is not None) if leads else _follow(work, output, provenance)
+    step = _lead(work, output, provenance) if leads else _follow(work, output, provenance)
     staged = Staged(
         provenance=provenance,
         model_dir=model.folder,
@@ -89,16 +90,32 @@ def _last_loss(metrics: bytes) -> float:
     return StepMetrics.model_validate_json(metrics.splitlines()[-1]).loss
 
 
+def _result(output: Output, found: claim.Found, inherited: Provenance | None, spec: Spec) -> Manifest | None:
+    if found.final is None or found.final.provenance != inherited:
+        return None
+    altered = output.altered(FINAL, found.final.files)
+    if altered and not spec.output.overwrite:  # Publishing again would delete the user's own changes.
+        uri = output.store.uri(f"{FINAL}/{altered[0]}")
+        raise JobError(
+            Reason.OUTPUT_IN_USE, f"This job has finished before, and {uri} has been changed or removed since"
+        )
+    return None if altered else found.final
+
+
 def _already_done(output: Output, final: Manifest) -> Report:
     metrics = output.store.read(f"{FINAL}/{METRICS}")
     progress = Progress.at(final.step, final.step, _last_loss(metrics.content) if metrics else None)
     return Report(progress=progress, resumed_from_step=final.step, artifact=output.artifact())
 
 
-def _lead(work: WorkDir, output: Output, found: claim.Found, provenance: Provenance, resumes: bool) -> int:
+def _lead(work: WorkDir, output: Output, provenance: Provenance) -> int:
     """Chooses the step to start from, claims the output, and clears away all that lies beyond that step."""
-    placement = work.placement
-    step = _fetch_newest_checkpoint(work, output) if resumes else 0
+    placement, spec = work.placement, work.job.spec
+    found = claim.survey(output)  # Again, as the downloads may have taken hours.
+    inherited = claim.inheritance(found, spec, provenance.data_digest, placement)
+    if inherited and (inherited != provenance or _result(output, found, inherited, spec)):
+        raise JobError(Reason.OUTPUT_CHANGED, f"Another job wrote to {output.store.uri()} while this one started")
+    step = _fetch_newest_checkpoint(work, output) if inherited else 0
     ours = Claim(
         job=work.job.metadata.name,
         owner=placement.owner,

@@ -49,8 +49,10 @@ class _Writer(FileSystemWriter):
         """Left out: it would record the work directory, as a pickled path that differs between Python versions."""
 
 
-def _enum_member(kind: EnumType, name: str) -> object:
-    return EnumType.__getitem__(kind, name)
+def _enum_member(kind: object, name: str) -> object:
+    if not isinstance(kind, EnumType):
+        raise pickle.UnpicklingError("getattr has no place in a checkpoint")
+    return kind.__members__[name]
 
 
 class _Unpickler(pickle.Unpickler):

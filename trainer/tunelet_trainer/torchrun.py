@@ -29,7 +29,10 @@ def own_gpus(visible: list[str], node: int, nodes: int) -> list[str]:
 
 def _run(work: WorkDir) -> None:
     placement, parallel = work.placement, work.job.spec.parallel
-    gpus = torch.cuda.device_count()
+    # The count comes from the driver's tools, and is above 0 also where the driver is too old for torch.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus and not placement.shared_host and float(work.job.spec.resources.limits.get("nvidia.com/gpu", 0)):
+        raise JobError(Reason.GPU_UNUSABLE, f"The pod was given a GPU that torch {torch.__version__} cannot use")
     if gpus and placement.shared_host:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
         own = own_gpus(visible.split(",")[:gpus], placement.node, parallel.nodes)
@@ -61,7 +64,9 @@ def main() -> int:
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
                 cause = f"Rank {rank} was killed by {failure.signal_name()}"
-                work.record_failure(Failure.of(JobError(Reason.CRASHED, cause)))
+                # NCCL's watchdog aborts a process whose peer has gone, without an exception to catch.
+                by_nccl = failure.exitcode == -signal.SIGABRT and torch.cuda.is_available()
+                work.record_failure(Failure.of(JobError(Reason.PEER_LOST if by_nccl else Reason.CRASHED, cause)))
         return 1
     except Exception as error:
         work.record_failure(failure_of(error, "torchrun"))

@@ -25,6 +25,7 @@ FAMILIES = {
     "qwen3_moe": MOE,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2},  # Its layers apply dropout themselves.
 }
 
 
@@ -76,13 +77,15 @@ def test_an_empty_micro_batch_gives_every_parameter_a_zero_gradient(tmp_path):
     assert all(not parameter.grad.any() for parameter in adapter.parameters.values())
 
 
-def test_gradient_checkpointing_runs_a_layer_twice(tmp_path):
-    model, _, _ = adapted(tmp_path, "llama")
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_gradient_checkpointing_runs_a_layer_twice_and_changes_nothing(family, tmp_path):
+    model, _, _ = adapted(tmp_path, family)
+    plain, calls = summed_loss(model, examples(), packed=False), []
     recompute_activations(model)
-    calls = []
-    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    summed_loss(model, examples(), packed=True).backward()
-    assert len(calls) == 2
+    model.get_decoder().layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    loss = summed_loss(model, examples(), packed=False)
+    loss.backward()
+    assert (loss, len(calls)) == (plain, 2)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.5])

@@ -1,9 +1,11 @@
 """Loads the frozen base model."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -39,10 +41,9 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> PreTrainedMo
 
 
 def recompute_activations(model: PreTrainedModel) -> None:
-    try:
-        model.activation_checkpointing_enable()
-    except ValueError as error:
-        raise JobError(Reason.INVALID_SPEC, f"training.gradientCheckpointing: {error}") from error
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # A layer recomputes only in training mode; its parts stay as they are.
+    """transformers' own switch works only in training mode, where some models' layers apply dropout."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise JobError(Reason.INVALID_SPEC, f"{type(model).__name__} does not support training.gradientCheckpointing")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
