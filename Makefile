@@ -40,5 +40,6 @@ lock: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tunelet needs Python 3.11+: set PYTHON")'
 	$(PYTHON) -m venv .venv
+	@echo 'Installing torch and the rest into .venv, which takes a few minutes.'
 	$(PIP) --editable '.[operator,trainer,dev]'
 	touch $@

@@ -11,7 +11,7 @@ from devcluster.commands import DevclusterError, announce
 def up() -> None:
     """build the images, start the cluster unless it is running, and load them"""
     state = "ready" if cluster.up().started else "already running"
-    announce(f'{state}; to use it: eval "$(python -m devcluster env)"')
+    announce(f'{state}; to use it: eval "$({shlex.quote(sys.executable)} -m devcluster env)"')
 
 
 def down() -> None:

@@ -6,6 +6,13 @@ from typing import Self
 
 from pydantic import BaseModel
 
+# What follows `python` in each container. A job keeps its image when the operator is upgraded, so these are fixed.
+PROGRAMS = {
+    "stage": ("-m", "tunelet_sidecar", "stage"),
+    "sidecar": ("-m", "tunelet_sidecar", "sidecar"),
+    "trainer": ("-m", "tunelet_trainer"),
+}
+
 
 def variable(field: str) -> str:
     return f"TUNELET_{field.upper()}"

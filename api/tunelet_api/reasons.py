@@ -31,7 +31,7 @@ class Reason(StrEnum):
         Retry.NEVER,
         "Restore it, or apply a new job with another output.uri or with output.overwrite.",
     )
-    MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri, and model.tokenSecret for a gated model."
+    MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri."
     MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
     STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
     BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."

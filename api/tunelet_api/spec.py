@@ -281,7 +281,7 @@ CLUSTER_RULES = (
     Rule(
         "[[self.model.uri], self.data.train].all(uris, uris.all(uri, uri.contains('://') || uri.startsWith('/')))",
         lambda spec: all("://" in uri or uri.startswith("/") for uri in (spec.model.uri, *spec.data.train)),
-        "on a cluster a path must be absolute: one in the image, or mounted by podTemplate",
+        "on a cluster model.uri and data.train must begin with hf://, s3:// or, for a path in the pod, /",
     ),
 )
 

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from tunelet_api.placement import Placement
+from tunelet_api.placement import PROGRAMS, Placement
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Outcome
 from tunelet_trainer.workdir import WorkDir
@@ -35,10 +35,10 @@ class LocalPod:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def _start(self, module: str, credentials: bool) -> subprocess.Popen[bytes]:
+    def _start(self, program: str, credentials: bool) -> subprocess.Popen[bytes]:
         inherited = {k: v for k, v in os.environ.items() if credentials or not k.startswith(_CREDENTIALS)}
         process = subprocess.Popen(
-            [sys.executable, "-m", module],
+            [sys.executable, *PROGRAMS[program]],
             cwd=self._directory,
             # A json.py beside the manifest is not ours to import.
             env=inherited | self.work.placement.environment() | {"PYTHONSAFEPATH": "1"},
@@ -50,11 +50,11 @@ class LocalPod:
         self._processes.append(process)
         return process
 
-    def _complete(self, module: str, beside: str | None = None) -> Failure | None:
+    def _complete(self, program: str, beside: str | None = None) -> Failure | None:
         outcome_file = self.work.placement.outcome_file
         outcome_file.write_bytes(b"")
         sidecar = self._start(beside, credentials=True) if beside else None
-        main, told = self._start(module, credentials=not beside), False
+        main, told = self._start(program, credentials=not beside), False
         while main.poll() is None:
             if self._stopping.is_set() and not told:
                 main.terminate()
@@ -72,9 +72,7 @@ class LocalPod:
         if outcome := outcome_file.read_bytes():
             return Outcome.model_validate_json(outcome).failure
         reason = Reason.INTERRUPTED if self._stopping.is_set() else Reason.CRASHED
-        return Failure.of(JobError(reason, f"{module} ended with code {main.returncode}"))
+        return Failure.of(JobError(reason, f"{program} ended with code {main.returncode}"))
 
     def _live(self) -> None:
-        self.failure = self._complete("tunelet_sidecar.stage") or self._complete(
-            "tunelet_trainer.launcher", beside="tunelet_sidecar.sidecar"
-        )
+        self.failure = self._complete("stage") or self._complete("trainer", beside="sidecar")

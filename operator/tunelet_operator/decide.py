@@ -23,6 +23,14 @@ from tunelet_operator.obstacles import obstacle
 from tunelet_operator.status import StatusDraft, timestamp
 
 _EDITED = Failure.of(JobError(Reason.SPEC_CHANGED, "The settings have changed"))
+_MOSTLY_IMMUTABLE = (
+    Reason.DATA_INVALID,
+    Reason.DATA_NOT_FOUND,
+    Reason.MODEL_INVALID,
+    Reason.MODEL_NOT_FOUND,
+    Reason.NON_FINITE_LOSS,
+    Reason.OUTPUT_IN_USE,
+)
 _ENDED = (Phase.SUCCEEDED, Phase.FAILED)
 _TIME_TO_END = timedelta(minutes=2)
 
@@ -111,7 +119,10 @@ def _advance(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> No
 
 def _end_attempt(draft: StatusDraft, cause: Failure, backoff_limit: int, now: datetime) -> None:
     status = draft.status
-    if cause.retry == Retry.NEVER:
+    if cause.reason in _MOSTLY_IMMUTABLE:
+        message = f"{cause.message} To change an immutable field, delete the job and apply it again."
+        draft.fail(Failure(reason=cause.reason, message=message))
+    elif cause.retry == Retry.NEVER:
         draft.fail(cause)
     elif cause.retry == Retry.FREE:
         draft.restart(cause)

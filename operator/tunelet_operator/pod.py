@@ -2,7 +2,7 @@
 
 import json
 
-from tunelet_api.placement import variable
+from tunelet_api.placement import PROGRAMS, variable
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT
 from tunelet_api.spec import FineTuneJob, Spec
@@ -42,12 +42,12 @@ def _placement(owner: Object, attempt: int) -> list[Object]:
     ]
 
 
-def _container(name: str, module: str, config: Config, environment: list[Object]) -> Object:
+def _container(name: str, config: Config, environment: list[Object]) -> Object:
     return {
         "name": name,
         "image": config.trainer_image,
         "imagePullPolicy": config.trainer_pull_policy,
-        "command": ["python", "-m", module],
+        "command": ["python", *PROGRAMS[name]],
         "env": [
             *environment,
             # The user id may be any, with no entry in /etc/passwd.
@@ -68,19 +68,19 @@ def _container(name: str, module: str, config: Config, environment: list[Object]
 
 
 def _containers(spec: Spec, config: Config, placement: list[Object]) -> Object:
-    stage = _container("stage", "tunelet_sidecar.stage", config, placement)
+    stage = _container("stage", config, placement)
     stage["env"].append({"name": "HF_HUB_CACHE", "value": f"{_WORK}/huggingface"})
     stage["env"].append({"name": "HF_HUB_DISABLE_PROGRESS_BARS", "value": "1"})
     if token := spec.model.token_secret:
         stage["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.plain()}})
 
-    sidecar = _container("sidecar", "tunelet_sidecar.sidecar", config, placement)
+    sidecar = _container("sidecar", config, placement)
     sidecar["env"].append({"name": "OMP_NUM_THREADS", "value": "1"})
     sidecar |= {"restartPolicy": "Always", "ports": [{"name": "status", "containerPort": STATUS_PORT}]}
     if spec.storage.secret_name:
         stage["envFrom"] = sidecar["envFrom"] = [{"secretRef": {"name": spec.storage.secret_name}}]
 
-    trainer = _container("trainer", "tunelet_trainer.launcher", config, placement)
+    trainer = _container("trainer", config, placement)
     trainer["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
     trainer["resources"] = spec.resources.plain()
     return {"initContainers": [stage, sidecar], "containers": [trainer]}

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cluster
 
 CLUSTER_ONLY = [
     ({"output": {"uri": "/out"}}, "on a cluster output.uri must be s3://"),
-    ({"data": {"train": ["train.csv"]}}, "on a cluster a path must be absolute"),
+    ({"data": {"train": ["train.csv"]}}, "on a cluster model.uri and data.train must begin with"),
 ]
 OUT_OF_SCHEMA = [
     ({"training": {"learningRat": 0.1}}, "unknown field"),

@@ -115,4 +115,12 @@ def test_deleting_a_job_removes_its_children_and_applying_it_again_returns_the_r
     artifact = first.status()["artifact"]
     first.delete()
     until(lambda: not first.children("pods,jobs,services"), "the children to go", pause=1)
-    assert start(**LONG, output={"uri": first.output}).finish()["artifact"] == artifact
+    again = start(**LONG, output={"uri": first.output})
+    assert again.finish()["artifact"] == artifact
+
+    # These sidecars are told to stop while they still start up. One that missed it would be killed, with 137.
+    def exit_codes():
+        states = [pod["status"]["initContainerStatuses"][1]["state"] for pod in again.children()]
+        return all("terminated" in state for state in states) and {state["terminated"]["exitCode"] for state in states}
+
+    assert until(exit_codes, "the sidecars to end", pause=1) == {0}

@@ -71,7 +71,7 @@ def test_a_killed_sidecar_is_restarted_and_a_killed_worker_is_named(job_in, undi
         read_until(run, "Stored")
         worker = process_of(run, "tunelet_trainer.worker")
         worker.suspend()
-        killed = process_of(run, "tunelet_sidecar.sidecar")
+        killed = process_of(run, "sidecar")
         killed.kill()
         until(lambda: not killed.is_running(), "the sidecar to go")
         worker.resume()
@@ -100,7 +100,9 @@ def test_killing_the_command_leaves_no_process_behind(job_in, tmp_path):
 def test_a_finished_job_returns_at_once(job_in, undisturbed, tmp_path):
     shutil.copytree(undisturbed, tmp_path / "out")
     done = tunelet("run", job_in(tmp_path, parallel={"nodes": 2}))
-    assert (done.stdout, done.stderr) == (f"{tmp_path / 'out/final'}\n", "")
+    assert done.stdout == f"{tmp_path / 'out/final'}\n"
+    (line,) = done.stderr.splitlines()
+    assert "Nothing to train" in line
 
 
 def test_a_half_written_export_is_made_again_without_training(job_in, undisturbed, tmp_path):

@@ -26,7 +26,7 @@ def snapshot(repo: str, revision: str, allow: Sequence[str], ignore: Sequence[st
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-            problem = f"does not exist, or needs a token (HTTP {cause.response.status_code})"
+            problem = f"does not exist, or needs the token of model.tokenSecret (HTTP {cause.response.status_code})"
             raise JobError(absent, f"hf://{repo} at revision {revision} {problem}") from None
         raise JobError(Reason.HUB_UNAVAILABLE, f"Cannot fetch hf://{repo}: {type(cause or error).__name__}") from None
     return Path(folder)

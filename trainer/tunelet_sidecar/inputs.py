@@ -94,6 +94,10 @@ def fetch_model(spec: Spec, downloads: Path, revision: str | None, weights: bool
                 store.download(name, source.folder / name)
     else:
         folder = Path(uri).expanduser().resolve()
+        if not folder.is_dir():
+            raise JobError(
+                Reason.MODEL_NOT_FOUND, f"There is no directory {uri}; a Hugging Face name needs hf:// in front"
+            )
         source = ModelSource(folder, str(folder))
     if not (source.folder / "config.json").is_file():
         raise JobError(Reason.MODEL_NOT_FOUND, f"There is no config.json in {uri}")

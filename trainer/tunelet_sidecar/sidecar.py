@@ -18,7 +18,8 @@ from tunelet_sidecar.publish import Publisher
 from tunelet_sidecar.server import serve_status
 from tunelet_sidecar.storage import open_store
 from tunelet_sidecar.upload import discard, upload_checkpoint
-from tunelet_trainer.process import failure_of, log, on_stop, start_logging
+from tunelet_trainer.process import failure_of, log, start_logging
+from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir, read, write
 
 _POLL_SECONDS = 0.1
@@ -121,7 +122,3 @@ def main() -> None:
     else:
         Sidecar(work, stop).run()
     os._exit(0)  # Without waiting for a conversion: the next attempt makes it up.
-
-
-if __name__ == "__main__":
-    main()

@@ -28,7 +28,8 @@ from tunelet_trainer.data.batches import total_steps
 from tunelet_trainer.data.chat import ChatEncoder, load_tokenizer
 from tunelet_trainer.data.conversations import read_conversations
 from tunelet_trainer.data.examples import Preparation, write_examples
-from tunelet_trainer.process import failure_of, finish, log, on_stop, start_logging
+from tunelet_trainer.process import failure_of, finish, log, start_logging
+from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import Staged, WorkDir, write
 
 
@@ -40,6 +41,8 @@ def stage(work: WorkDir) -> Report:
     digest, found = data_digest(files), claim.survey(output)
     inherited = claim.inheritance(found, spec, digest, work.placement)
     if final := _result(output, found, inherited, spec):
+        if leads:
+            log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))
         return _already_done(output, final)
 
     model = fetch_model(spec, work.inputs, inherited.model_revision if inherited else None, weights=False)
@@ -170,7 +173,3 @@ def main() -> None:
     except Exception as error:
         finish(work, failure_of(error, "stage"))
     finish(work, None)
-
-
-if __name__ == "__main__":
-    main()

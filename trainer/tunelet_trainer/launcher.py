@@ -12,7 +12,8 @@ import time
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure
-from tunelet_trainer.process import finish, is_orphan, on_stop, start_logging
+from tunelet_trainer.process import finish, start_logging
+from tunelet_trainer.stopping import is_orphan, on_stop
 from tunelet_trainer.workdir import WorkDir
 
 _POLL_SECONDS = 0.1
@@ -70,7 +71,3 @@ def main() -> None:
     start_logging(f"trainer {work.placement.node}")
     on_stop(stop.set)
     finish(work, _run(work, stop))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,44 +1,20 @@
-"""What each of a pod's programs does about logging, being told to stop, unforeseen errors, and its last words."""
+"""What each of a pod's programs does about logging, unforeseen errors, and its last words."""
 
 import logging
 import os
-import signal
-import threading
-import time
-from collections.abc import Callable
 from typing import NoReturn
 
-from tunelet_api.reasons import JobError, Reason
+from tunelet_api.reasons import JobError, Reason, Retry
 from tunelet_api.report import Failure, Outcome
 from tunelet_trainer.workdir import WorkDir
 
 log = logging.getLogger("tunelet")
-
-_PARENT = os.getppid()
 
 
 def start_logging(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     # Ours alone: at lower levels the HTTP clients log signed URLs.
     log.setLevel(logging.INFO)
-
-
-def is_orphan() -> bool:
-    return os.getppid() != _PARENT
-
-
-def on_stop(action: Callable[[], object]) -> None:
-    """Calls `action` at SIGTERM, and when the parent dies, so that a killed `tunelet run` leaves nothing behind."""
-    signals: list[int] = []
-    # The handler only takes note: it may have interrupted the holder of a lock that `action` needs.
-    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-
-    def watch() -> None:
-        while not (signals or is_orphan()):
-            time.sleep(0.05)
-        action()
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def failure_of(error: BaseException, where: str) -> Failure:
@@ -55,5 +31,7 @@ def finish(work: WorkDir, failure: Failure | None) -> NoReturn:
     # In place, not by a rename: the kubelet mounts this one file.
     work.placement.outcome_file.write_text(outcome.model_dump_json(exclude_none=True), encoding="utf-8")
     if failure and not work.placement.shared_host:  # `tunelet run` prints the first cause alone.
-        log.error("%s: %s", failure.reason, failure.message)
+        log.log(
+            logging.INFO if failure.retry == Retry.FREE else logging.ERROR, "%s: %s", failure.reason, failure.message
+        )
     os._exit(1 if failure else 0)

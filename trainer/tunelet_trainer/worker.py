@@ -7,7 +7,8 @@ import torch
 from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer.loop import Trainer
 from tunelet_trainer.parallel.gang import Gang
-from tunelet_trainer.process import failure_of, on_stop, start_logging
+from tunelet_trainer.process import failure_of, start_logging
+from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir
 
 

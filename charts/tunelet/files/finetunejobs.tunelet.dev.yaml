@@ -504,7 +504,7 @@ spec:
             - rule: self.output.uri.startsWith('s3://')
               message: on a cluster output.uri must be s3://, as a pod's own disk goes with the pod
             - rule: "[[self.model.uri], self.data.train].all(uris, uris.all(uri, uri.contains('://') || uri.startsWith('/')))"
-              message: 'on a cluster a path must be absolute: one in the image, or mounted by podTemplate'
+              message: on a cluster model.uri and data.train must begin with hf://, s3:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
             description: What to train, on what, and where the result goes.

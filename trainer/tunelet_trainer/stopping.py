@@ -1,0 +1,35 @@
+"""Being told to stop: by SIGTERM, or by the parent's death, so that a killed `tunelet run` leaves nothing behind.
+
+This imports next to nothing. The kernel drops a signal for which a container's first process has no handler yet, and
+the kubelet sends SIGTERM once, so a program calls `listen` before its own imports.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+_PARENT = os.getppid()
+_signals: list[int] = []
+
+
+def listen() -> None:
+    # The handler only takes note: it may have interrupted the holder of a lock that an action needs.
+    signal.signal(signal.SIGTERM, lambda number, _: _signals.append(number))
+
+
+def is_orphan() -> bool:
+    return os.getppid() != _PARENT
+
+
+def on_stop(action: Callable[[], object]) -> None:
+    """Also if the signal came between `listen` and now."""
+
+    def watch() -> None:
+        while not (_signals or is_orphan()):
+            time.sleep(0.05)
+        action()
+
+    listen()
+    threading.Thread(target=watch, daemon=True).start()
