@@ -1,5 +1,6 @@
 """What a pod tells the operator: a `Report` at /status while it runs, an `Outcome` as its termination message."""
 
+from collections.abc import Iterable
 from typing import Final, Self
 
 from tunelet_api.reasons import JobError, Reason, Retry
@@ -81,9 +82,19 @@ class Failure(Record):
     def of(cls, error: JobError) -> Self:
         return cls(reason=error.reason.value, message=error.message)
 
+    @classmethod
+    def because(cls, reason: Reason, cause: str) -> Self:
+        return cls.of(JobError(reason, cause))
+
     @property
     def retry(self) -> Retry:
         return next((reason.retry for reason in Reason if reason == self.reason), Retry.COUNTED)
+
+
+def root_cause(failures: Iterable[Failure]) -> Failure | None:
+    """The first, unless it only echoes another: a broken connection may, and an orderly stop surely does."""
+    echoes: dict[str, int] = {Reason.PEER_LOST: 1, Reason.INTERRUPTED: 2}
+    return min(failures, key=lambda failure: echoes.get(failure.reason, 0), default=None)
 
 
 class Report(Facts):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunelet_api.placement import PROGRAMS, Placement
-from tunelet_api.reasons import JobError, Reason
+from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure, Outcome
 from tunelet_trainer.workdir import WorkDir
 
@@ -72,7 +72,7 @@ class LocalPod:
         if outcome := outcome_file.read_bytes():
             return Outcome.model_validate_json(outcome).failure
         reason = Reason.INTERRUPTED if self._stopping.is_set() else Reason.CRASHED
-        return Failure.of(JobError(reason, f"{program} ended with code {main.returncode}"))
+        return Failure.because(reason, f"{program} ended with code {main.returncode}")
 
     def _live(self) -> None:
         self.failure = self._complete("stage") or self._complete("trainer", beside="sidecar")

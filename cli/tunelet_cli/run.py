@@ -16,12 +16,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tunelet_api.placement import Placement
 from tunelet_api.reasons import Reason
+from tunelet_api.report import root_cause
 from tunelet_api.spec import FineTuneJob
 from tunelet_cli.pod import LocalPod
 
 _OUR_FAULTS = (Reason.CRASHED, Reason.PEER_LOST, Reason.EXPORT_INVALID)
-# What a pod reports when the cause may lie in another, and how surely it does.
-_ECHOES: dict[str, int] = {Reason.PEER_LOST: 1, Reason.INTERRUPTED: 2}
 
 
 def _placements(job: FineTuneJob, root: Path) -> list[Placement]:
@@ -98,7 +97,8 @@ def run_job(job: FineTuneJob, directory: Path) -> int:
     if report.artifact:
         print(report.artifact.uri)
         return 0
-    failure = min((pod.failure for pod in pods if pod.failure), key=lambda failure: _ECHOES.get(failure.reason, 0))
+    failure = root_cause(pod.failure for pod in pods if pod.failure)
+    assert failure, "pod 0 ends with an artifact or a failure"
     if failure.reason == Reason.INTERRUPTED or (signals and failure.reason == Reason.PEER_LOST):
         stored = f"Step {report.checkpoint.step} is stored" if report.checkpoint else "No step is stored"
         console.out(f"Stopped. {stored}; run the same command to go on.")

@@ -22,7 +22,7 @@ from tunelet_operator.observed import Observed, condition_of, has_started, index
 from tunelet_operator.obstacles import obstacle
 from tunelet_operator.status import StatusDraft, timestamp
 
-_EDITED = Failure.of(JobError(Reason.SPEC_CHANGED, "The settings have changed"))
+_EDITED = Failure.because(Reason.SPEC_CHANGED, "The settings have changed")
 _MOSTLY_IMMUTABLE = (
     Reason.DATA_INVALID,
     Reason.DATA_NOT_FOUND,
@@ -71,7 +71,7 @@ def refused(plan: Plan, kind: str, code: int, message: str) -> None:
     """The API server would not create a child."""
     if code in (400, 422):
         cause = f"Kubernetes refuses what podTemplate and resources make of the {kind}: {message}"
-        plan.draft.fail(Failure.of(JobError(Reason.INVALID_SPEC, cause)))
+        plan.draft.fail(Failure.because(Reason.INVALID_SPEC, cause))
     else:
         _wait(plan.draft, JobError(Reason.CREATION_REFUSED, f"The {kind} cannot be created: {message}"))
 

@@ -7,7 +7,7 @@ an end is given its time, and the earliest is the cause.
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from tunelet_api.reasons import JobError, Reason
+from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure
 from tunelet_operator.names import Object
 from tunelet_operator.observed import condition_of, container_statuses, outcome_of
@@ -20,18 +20,14 @@ _LOST_AFTER = timedelta(seconds=30)
 _SIDECAR_RESTARTS = 4
 
 
-def _failure(reason: Reason, cause: str) -> Failure:
-    return Failure.of(JobError(reason, cause))
-
-
 def _exit_failure(pod: Object, container: str, ended: Object) -> Failure:
     where = f"Container {container} of pod {pod['metadata']['name']}"
     if ended.get("reason") == "OOMKilled":
-        return _failure(Reason.OUT_OF_MEMORY, f"{where} was killed for using too much memory")
+        return Failure.because(Reason.OUT_OF_MEMORY, f"{where} was killed for using too much memory")
     if (outcome := outcome_of(pod, container)) and outcome.failure:
         return outcome.failure
     detail = f": {ended.get('message', '')}" if ended.get("reason") == "StartError" else ""
-    return _failure(Reason.CRASHED, f"{where} ended with code {ended['exitCode']}{detail}")
+    return Failure.because(Reason.CRASHED, f"{where} ended with code {ended['exitCode']}{detail}")
 
 
 def _signs(pod: Object) -> Iterator[Sign]:
@@ -40,13 +36,16 @@ def _signs(pod: Object) -> Iterator[Sign]:
     disruption = condition_of(pod, "DisruptionTarget")
     disrupted_at = datetime.fromisoformat(disruption.get("lastTransitionTime", created))
     if status.get("reason") == "Evicted":  # By the kubelet, for the pod's own use of disk or memory: it may recur.
-        yield disrupted_at, _failure(Reason.NODE_PRESSURE, f"Pod {name} was evicted: {status.get('message', '')}")
+        yield (
+            disrupted_at,
+            Failure.because(Reason.NODE_PRESSURE, f"Pod {name} was evicted: {status.get('message', '')}"),
+        )
         return
     if disruption.get("status") == "True":
-        yield disrupted_at, _failure(Reason.INTERRUPTED, f"Pod {name} was evicted ({disruption.get('reason')})")
+        yield disrupted_at, Failure.because(Reason.INTERRUPTED, f"Pod {name} was evicted ({disruption.get('reason')})")
     elif status.get("phase") == "Failed" and status.get("reason"):
         cause = f"The node refused or ended pod {name} ({status['reason']}): {status.get('message', '')}"
-        yield disrupted_at, _failure(Reason.NODE_PRESSURE, cause)
+        yield disrupted_at, Failure.because(Reason.NODE_PRESSURE, cause)
 
     for container in container_statuses(pod):
         ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
@@ -56,7 +55,7 @@ def _signs(pod: Object) -> Iterator[Sign]:
 
     if deadline := metadata.get("deletionTimestamp"):
         asked = datetime.fromisoformat(deadline) - timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0))
-        yield asked, _failure(Reason.INTERRUPTED, f"Pod {name} was deleted")
+        yield asked, Failure.because(Reason.INTERRUPTED, f"Pod {name} was deleted")
 
 
 def first_cause(job: Object, pods: list[Object]) -> Failure | None:
@@ -72,10 +71,10 @@ def first_cause(job: Object, pods: list[Object]) -> Failure | None:
         return min((sign for _, sign in found), key=lambda sign: sign[0])[1]
     if any(condition_of(job, kind).get("status") == "True" for kind in ("FailureTarget", "Failed")):
         if any(pod.get("status", {}).get("phase") == "Failed" for pod in pods):
-            return _failure(Reason.CRASHED, "A pod failed and left no cause")
-        return _failure(Reason.INTERRUPTED, "A pod was removed")
+            return Failure.because(Reason.CRASHED, "A pod failed and left no cause")
+        return Failure.because(Reason.INTERRUPTED, "A pod was removed")
     if condition_of(job, "Complete").get("status") == "True":
-        return _failure(Reason.INTERRUPTED, "The pods were removed before their result was read")
+        return Failure.because(Reason.INTERRUPTED, "The pods were removed before their result was read")
     return None
 
 

@@ -9,7 +9,7 @@ from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, METRICS, RECEIPTS, M
 from tunelet_sidecar import claim
 from tunelet_sidecar.card import model_card
 from tunelet_sidecar.output import Output
-from tunelet_sidecar.prune import obsolete
+from tunelet_sidecar.prune import kept_steps, obsolete
 from tunelet_trainer.process import log
 from tunelet_trainer.workdir import WorkDir
 
@@ -27,7 +27,7 @@ class Publisher:
             claim.confirm(output, self._work.placement.gang)
             output.delete(folder)
 
-        kept = [step for step, complete in checkpoints.items() if complete][-settings.keep :]
+        kept = kept_steps(checkpoints, settings.keep)
         lacking = [step for step in kept if not exports.get(step) and step not in self._damaged]
         if lacking and settings.export == "every":
             try:

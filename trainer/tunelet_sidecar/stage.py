@@ -167,7 +167,7 @@ def _follow(work: WorkDir, output: Output, provenance: Provenance) -> int:
 def main() -> None:
     work = WorkDir.from_environment()
     start_logging(f"stage {work.placement.node}")
-    on_stop(lambda: finish(work, Failure.of(JobError(Reason.INTERRUPTED, "Stopped while staging"))))
+    on_stop(lambda: finish(work, Failure.because(Reason.INTERRUPTED, "Stopped while staging")))
     try:
         write(work.storage_file, stage(work))
     except Exception as error:

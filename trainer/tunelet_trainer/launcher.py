@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from tunelet_api.reasons import JobError, Reason
+from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure
 from tunelet_trainer.process import finish, start_logging
 from tunelet_trainer.stopping import is_orphan, on_stop
@@ -47,7 +47,7 @@ def _stopped(work: WorkDir) -> Failure:
         if (stored := work.report().checkpoint) and stored.step == step:
             break
         time.sleep(_POLL_SECONDS)
-    return work.first_failure() or Failure.of(JobError(Reason.INTERRUPTED, f"Stopped after step {step}"))
+    return work.first_failure() or Failure.because(Reason.INTERRUPTED, f"Stopped after step {step}")
 
 
 def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
@@ -62,7 +62,7 @@ def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
             stop.wait(_PEER_LOST_SECONDS)
         return failure
     if code != 0 and not stop.is_set():
-        return Failure.of(JobError(Reason.CRASHED, f"torchrun ended with code {code}"))
+        return Failure.because(Reason.CRASHED, f"torchrun ended with code {code}")
     return _stopped(work)
 
 

@@ -66,7 +66,7 @@ def main() -> int:
                 cause = f"Rank {rank} was killed by {failure.signal_name()}"
                 # NCCL's watchdog aborts a process whose peer has gone, without an exception to catch.
                 by_nccl = failure.exitcode == -signal.SIGABRT and torch.cuda.is_available()
-                work.record_failure(Failure.of(JobError(Reason.PEER_LOST if by_nccl else Reason.CRASHED, cause)))
+                work.record_failure(Failure.because(Reason.PEER_LOST if by_nccl else Reason.CRASHED, cause))
         return 1
     except Exception as error:
         work.record_failure(failure_of(error, "torchrun"))

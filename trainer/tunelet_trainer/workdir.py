@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from tunelet_api.placement import Placement
-from tunelet_api.reasons import Reason
-from tunelet_api.report import DataCounts, Failure, Report
+from tunelet_api.report import DataCounts, Failure, Report, root_cause
 from tunelet_api.schema import Record
 from tunelet_api.spec import FineTuneJob
 from tunelet_api.stored import Provenance, step_name, step_of
@@ -111,6 +110,5 @@ class WorkDir:
         write(self.failures / f"{time.time_ns()}-{os.getpid()}.json", failure)
 
     def first_failure(self) -> Failure | None:
-        """The earliest, unless that is only a broken connection to the process that really failed."""
-        failures = [Failure.model_validate_json(path.read_bytes()) for path in sorted(self.failures.glob("*.json"))]
-        return min(failures, key=lambda failure: failure.reason == Reason.PEER_LOST, default=None)
+        paths = sorted(self.failures.glob("*.json"))
+        return root_cause(Failure.model_validate_json(path.read_bytes()) for path in paths)
