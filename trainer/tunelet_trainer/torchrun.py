@@ -6,6 +6,7 @@ import sys
 
 import torch
 from torch.distributed import run
+from torch.distributed.elastic.agent.server import SimpleElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -49,6 +50,9 @@ def _run(work: WorkDir) -> None:
         "master-port": placement.master_port,
         "rdzv-conf": f"timeout={_RENDEZVOUS_SECONDS}",
     }
+    # The last checkpoint is already a barrier. In torchrun's own, pod 0 may close the store before the others have read
+    # their answer from it, and they log a crash.
+    SimpleElasticAgent._exit_barrier = lambda self: None  # type: ignore[method-assign]
     with talking_to_peers():
         run.run(run.parse_args([*(f"--{k}={v}" for k, v in options.items()), "--module", "tunelet_trainer.worker"]))
 
