@@ -76,7 +76,7 @@ def _freeze(schema: Schema, field: str) -> None:
 def spec_schema() -> Schema:
     source = spec.Spec.model_json_schema()
     schema = _structural(source, source.pop("$defs"), with_defaults=True)
-    _add_rules(schema, spec.CLUSTER_RULES)
+    _add_rules(schema, (*spec.Spec.rules, *spec.CLUSTER_RULES))
     for field in identity.IMMUTABLE:
         _freeze(schema, field)
     return schema | {"description": "What to train, on what, and where the result goes."}
@@ -92,7 +92,7 @@ def crd() -> Schema:
     wide = [{"name": name, "type": kind, "jsonPath": path, "priority": 1} for name, kind, path in _WIDE_COLUMNS]
     schema = {
         "type": "object",
-        "description": "Fine-tunes a language model and publishes the adapter in object storage.",
+        "description": "Fine-tunes a language model and publishes the result in object storage.",
         "required": ["spec"],
         "properties": {"spec": spec_schema(), "status": status_schema()},
     }

@@ -24,7 +24,7 @@ class Reason(StrEnum):
         return member
 
     INVALID_SPEC = "InvalidSpec", Retry.NEVER, "Correct the manifest."
-    DATA_NOT_FOUND = "DataNotFound", Retry.NEVER, "Check data.train."
+    DATA_NOT_FOUND = "DataNotFound", Retry.NEVER, "Check data.train and data.validation."
     DATA_INVALID = "DataInvalid", Retry.NEVER, "Correct the file, or the settings under data."
     DATA_CHANGED = (
         "DataChanged",
@@ -33,6 +33,8 @@ class Reason(StrEnum):
     )
     MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri."
     MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
+    ADAPTER_INVALID = "AdapterInvalid", Retry.NEVER, "Check initFrom, and that the other settings fit it."
+    EMBEDDINGS_INVALID = "EmbeddingsInvalid", Retry.NEVER, "Check the table, and the settings under graphPrefix."
     STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
     BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
     OUTPUT_IN_USE = "OutputInUse", Retry.NEVER, "Choose another output.uri, or set output.overwrite."
@@ -44,7 +46,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = (
         "OutOfMemory",
         Retry.NEVER,
-        "Lower training.microBatchTokens, set training.gradientCheckpointing, or give the container more memory.",
+        "Lower training.microBatchTokens, set training.gradientCheckpointing or parallel.strategy, or add memory.",
     )
     GPU_UNUSABLE = "GpuUnusable", Retry.NEVER, "Check the node's driver, and that the image was built for CUDA."
     STORAGE_UNAVAILABLE = "StorageUnavailable", Retry.COUNTED, "Check storage.endpoint, the network and the store."

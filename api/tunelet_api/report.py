@@ -1,12 +1,17 @@
 """What a pod tells the operator: a `Report` at /status while it runs, an `Outcome` as its termination message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Final, Self
 
 from tunelet_api.reasons import JobError, Reason, Retry
 from tunelet_api.schema import Record
+from tunelet_api.stored import StepMetrics, best_of
 
 STATUS_PORT: Final = 8470
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")
 
 
 class Progress(Record):
@@ -18,6 +23,14 @@ class Progress(Record):
     """Share of the steps that is done."""
     loss: float | None = None
     """Mean loss per trained token in the last step."""
+    eval_loss: float | None = None
+    """Mean loss per trained token of the validation data, at its last evaluation."""
+    best_eval_loss: float | None = None
+    """The lowest `evalLoss` so far."""
+    best_step: int | None = None
+    """The step that had it."""
+    exact_match: float | None = None
+    """With `evaluation.exactMatch`, the share of right answers at the last evaluation."""
     tokens_per_second: int | None = None
     """Tokens of the examples, without padding, over all processes and the last 20 steps."""
     eta_seconds: int | None = None
@@ -27,8 +40,17 @@ class Progress(Record):
 
     @classmethod
     def at(cls, step: int, total_steps: int, loss: float | None) -> Self:
-        rounded = None if loss is None else float(f"{loss:.4g}")
-        return cls(step=step, total_steps=total_steps, percent=100 * step // total_steps, loss=rounded)
+        return cls(step=step, total_steps=total_steps, percent=100 * step // total_steps, loss=_rounded(loss))
+
+    @classmethod
+    def after(cls, history: Sequence[StepMetrics], total_steps: int) -> Self:
+        """`history` holds at least the last step and all evaluated ones."""
+        progress = cls.at(history[-1].step, total_steps, history[-1].loss) if history else cls.at(0, total_steps, None)
+        if best := best_of(history):
+            last = next(line for line in reversed(history) if line.eval_loss is not None)
+            progress.eval_loss, progress.exact_match = _rounded(last.eval_loss), _rounded(last.exact_match)
+            progress.best_eval_loss, progress.best_step = _rounded(best.eval_loss), best.step
+        return progress
 
 
 class DataCounts(Record):
@@ -40,6 +62,8 @@ class DataCounts(Record):
     """Examples cut to `data.maxLength`."""
     dropped: int
     """Rows left out: overlong, or without a token to train."""
+    validation_examples: int | None = None
+    """Rows that are evaluated on. The counts above take in the files of `data.validation` too."""
 
 
 class StoredCheckpoint(Record):
@@ -64,7 +88,9 @@ class Facts(Record):
     data: DataCounts | None = None
     """What became of the rows."""
     trainable_parameters: int | None = None
-    """Number of values in the adapter."""
+    """Number of values that are trained."""
+    notices: list[str] | None = None
+    """Where the job does less than its settings suggest."""
     resumed_from_step: int | None = None
     """Step of the checkpoint that the current attempt started from; absent if it started afresh."""
     checkpoint: StoredCheckpoint | None = None

@@ -13,7 +13,7 @@ class Rule:
     """A rule across fields, once for the API server and once for us. A cluster test holds the two together."""
 
     cel: str
-    holds: Callable[[Any], bool]
+    holds: Callable[[Any], object]
     message: str
 
 

@@ -1,6 +1,7 @@
 """The formats under `output.uri`. Users keep these for years: raise `FORMAT_VERSION` only with a migration."""
 
 import re
+from collections.abc import Iterable
 from datetime import date
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Final
@@ -18,6 +19,7 @@ CHECKPOINTS: Final = "checkpoints"
 EXPORTS: Final = "exports"
 RECEIPTS: Final = "receipts"
 FINAL: Final = "final"
+TENSORBOARD: Final = "tensorboard"
 
 
 def step_name(step: int) -> str:
@@ -97,3 +99,16 @@ class StepMetrics(Record):
     tokens: int
     supervised_tokens: int
     seconds: float
+    eval_loss: float | None = None
+    exact_match: float | None = None
+
+
+def parse_metrics(content: bytes) -> list[StepMetrics]:
+    """Whole lines only, since the trainer may be writing the last."""
+    return [StepMetrics.model_validate_json(line) for line in content.split(b"\n")[:-1]]
+
+
+def best_of(history: Iterable[StepMetrics]) -> StepMetrics | None:
+    """The first step with the lowest validation loss."""
+    evaluated = (line for line in history if line.eval_loss is not None)
+    return min(evaluated, key=lambda line: line.eval_loss or 0, default=None)

@@ -24,8 +24,10 @@ from tunelet_operator.status import StatusDraft, timestamp
 
 _EDITED = Failure.because(Reason.SPEC_CHANGED, "The settings have changed")
 _MOSTLY_IMMUTABLE = (
+    Reason.ADAPTER_INVALID,
     Reason.DATA_INVALID,
     Reason.DATA_NOT_FOUND,
+    Reason.EMBEDDINGS_INVALID,
     Reason.MODEL_INVALID,
     Reason.MODEL_NOT_FOUND,
     Reason.NON_FINITE_LOSS,

@@ -65,7 +65,7 @@ class StatusDraft:
             self.set("Checkpointed", True, Milestone.CHECKPOINT_STORED, f"Step {stored.step} is in {stored.uri}.")
 
     def succeed(self, uri: str) -> None:
-        message = f"The adapter is in {uri}."
+        message = f"The result is in {uri}."
         self.enter(Phase.SUCCEEDED, Milestone.COMPLETED, message)
         for kind in ("Published", "Succeeded", "Finished"):
             self.set(kind, True, Milestone.COMPLETED, message)

@@ -57,7 +57,7 @@ class Publisher:
         verify(export, work.staged.model_dir)
         shutil.copytree(work.tokenizer, export, dirs_exist_ok=True)
         shutil.copyfile(checkpoint / METRICS, export / METRICS)
-        YAML().dump(work.job.for_pods(), export / "job.yaml")
+        YAML().dump(work.job.for_record(), export / "job.yaml")
         (export / "README.md").write_text(model_card(work.job, work.staged, step), encoding="utf-8")
 
         claim.confirm(output, work.placement.gang)

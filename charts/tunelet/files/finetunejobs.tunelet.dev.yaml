@@ -52,7 +52,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: Fine-tunes a language model and publishes the adapter in object storage.
+        description: Fine-tunes a language model and publishes the result in object storage.
         required:
         - spec
         properties:
@@ -73,12 +73,60 @@ spec:
                     type: string
                   dtype:
                     default: auto
-                    description: Type of the frozen weights; the adapter is always float32. `auto` is bfloat16 on a GPU that has it, else float32. Immutable.
+                    description: Type of the frozen weights and of the arithmetic. What is trained is always kept in float32. `auto` is bfloat16 on a GPU that has it, else float32. Immutable.
                     enum:
                     - auto
                     - float32
                     - bfloat16
+                    - float16
                     type: string
+                  attention:
+                    default: auto
+                    description: "`flash` runs torch's fused kernel on each example of a micro-batch, with no mask. `auto` is `sdpa` where the model has it, else `eager`."
+                    enum:
+                    - auto
+                    - sdpa
+                    - flash
+                    - eager
+                    type: string
+                  quantization:
+                    properties:
+                      bits:
+                        default: 4
+                        description: Bits for each weight.
+                        enum:
+                        - 4
+                        - 8
+                        type: integer
+                      type:
+                        enum:
+                        - nf4
+                        - fp4
+                        type: string
+                        description: 'The 4-bit format. Default: `nf4`.'
+                      doubleQuant:
+                        type: boolean
+                        description: "Quantize the 4-bit format's scales too. Default: true."
+                      computeDtype:
+                        enum:
+                        - float32
+                        - bfloat16
+                        - float16
+                        type: string
+                        description: 'Type in which 4-bit layers multiply. Default: `model.dtype`.'
+                      storageDtype:
+                        enum:
+                        - uint8
+                        - float32
+                        - bfloat16
+                        - float16
+                        type: string
+                        description: 'Type of the tensors that hold the packed 4-bit values. Every strategy works with any. Default: `uint8`.'
+                    type: object
+                    description: Quantize the frozen linear layers with bitsandbytes while they load (QLoRA). Immutable.
+                    x-kubernetes-validations:
+                    - rule: self.bits == 4 || !(has(self.type) || has(self.doubleQuant) || has(self.computeDtype) || has(self.storageDtype))
+                      message: 'type, doubleQuant, computeDtype and storageDtype apply only to bits: 4'
                   tokenSecret:
                     properties:
                       name:
@@ -101,7 +149,7 @@ spec:
                 type: object
                 description: The base model.
                 x-kubernetes-validations:
-                - rule: "!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')"
+                - rule: "!has(self.uri) || !self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')"
                   message: uri must be hf://, s3:// or a path
                 - rule: self.revision == 'main' || self.uri.startsWith('hf://')
                   message: revision applies only to an hf:// model
@@ -111,12 +159,15 @@ spec:
                   message: 'model.revision is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.dtype) ? has(oldSelf.dtype) && self.dtype == oldSelf.dtype : !has(oldSelf.dtype)'
                   message: 'model.dtype is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.quantization) ? has(oldSelf.quantization) && self.quantization == oldSelf.quantization : !has(oldSelf.quantization)'
+                  message: 'model.quantization is immutable: delete the job and apply it again, or apply one with another name'
               method:
                 default: lora
-                description: What is trained. Immutable.
-                type: string
+                description: 'What is trained: an adapter, or every weight. Immutable.'
                 enum:
                 - lora
+                - full
+                type: string
               lora:
                 properties:
                   rank:
@@ -149,10 +200,64 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                  experts:
+                    default: false
+                    description: Adapt each routed expert of a mixture of experts too. Immutable.
+                    type: boolean
+                  rslora:
+                    default: false
+                    description: Scale the update by alpha / sqrt(rank) instead. Immutable.
+                    type: boolean
+                  dora:
+                    default: false
+                    description: Train the length of each weight's rows apart from their direction (DoRA). Immutable.
+                    type: boolean
+                  rankPattern:
+                    additionalProperties:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    default: {}
+                    description: Other ranks for some layers, by the end of their name. The longest match counts. Immutable.
+                    maxProperties: 256
+                    type: object
+                  alphaPattern:
+                    additionalProperties:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    default: {}
+                    description: Other alphas for some layers, in the same way. Immutable.
+                    maxProperties: 256
+                    type: object
+                  modulesToSave:
+                    default: []
+                    description: Modules to train whole and export with the adapter, by the end of their name, such as `lm_head`. Immutable.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    type: array
+                  bias:
+                    default: none
+                    description: "Which of the model's biases are trained too: none, those of the adapted layers, or all. Immutable."
+                    enum:
+                    - none
+                    - loraOnly
+                    - all
+                    type: string
+                  initFrom:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'A PEFT adapter to start from: `hf://owner/name`, `s3://bucket/prefix` or a directory. The settings here must give its layers the rank and scale that they have; other layers start afresh. Immutable.'
                 type: object
                 default: {}
                 description: Shape of the adapter.
                 x-kubernetes-validations:
+                - rule: "!has(self.initFrom) || !self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://')"
+                  message: initFrom must be hf://, s3:// or a path
                 - rule: 'has(self.rank) ? has(oldSelf.rank) && self.rank == oldSelf.rank : !has(oldSelf.rank)'
                   message: 'lora.rank is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.alpha) ? has(oldSelf.alpha) && self.alpha == oldSelf.alpha : !has(oldSelf.alpha)'
@@ -161,6 +266,54 @@ spec:
                   message: 'lora.dropout is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.targets) ? has(oldSelf.targets) && self.targets == oldSelf.targets : !has(oldSelf.targets)'
                   message: 'lora.targets is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.experts) ? has(oldSelf.experts) && self.experts == oldSelf.experts : !has(oldSelf.experts)'
+                  message: 'lora.experts is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.rslora) ? has(oldSelf.rslora) && self.rslora == oldSelf.rslora : !has(oldSelf.rslora)'
+                  message: 'lora.rslora is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.dora) ? has(oldSelf.dora) && self.dora == oldSelf.dora : !has(oldSelf.dora)'
+                  message: 'lora.dora is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.rankPattern) ? has(oldSelf.rankPattern) && self.rankPattern == oldSelf.rankPattern : !has(oldSelf.rankPattern)'
+                  message: 'lora.rankPattern is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.alphaPattern) ? has(oldSelf.alphaPattern) && self.alphaPattern == oldSelf.alphaPattern : !has(oldSelf.alphaPattern)'
+                  message: 'lora.alphaPattern is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.modulesToSave) ? has(oldSelf.modulesToSave) && self.modulesToSave == oldSelf.modulesToSave : !has(oldSelf.modulesToSave)'
+                  message: 'lora.modulesToSave is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.bias) ? has(oldSelf.bias) && self.bias == oldSelf.bias : !has(oldSelf.bias)'
+                  message: 'lora.bias is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom : !has(oldSelf.initFrom)'
+                  message: 'lora.initFrom is immutable: delete the job and apply it again, or apply one with another name'
+              graphPrefix:
+                properties:
+                  embeddings:
+                    description: 'A frozen table with a row for each id: a .safetensors, .npy or .pt file that holds one matrix.'
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  validationEmbeddings:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'The table for the rows of `data.validation`. Default: `embeddings`.'
+                  idColumn:
+                    default: graph_id
+                    description: Column of a row's id, counted from 0.
+                    x-kubernetes-int-or-string: true
+                  initFrom:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: An export whose projection is the starting point.
+                required:
+                - embeddings
+                type: object
+                description: Put a trained projection of each row's graph embedding before its example, as one soft token. Immutable.
+                x-kubernetes-validations:
+                - rule: "!has(self.embeddings) || !self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://')"
+                  message: embeddings must be hf://, s3:// or a path
+                - rule: "!has(self.validationEmbeddings) || !self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://')"
+                  message: validationEmbeddings must be hf://, s3:// or a path
+                - rule: "!has(self.initFrom) || !self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://')"
+                  message: initFrom must be hf://, s3:// or a path
               data:
                 properties:
                   train:
@@ -172,6 +325,22 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                  validation:
+                    default: []
+                    description: Files or folders, read like `train`, on which the job is evaluated. Immutable.
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    type: array
+                  validationFraction:
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'Instead of `validation`: the share of the examples that is held out for it, drawn by `training.seed`. Immutable.'
+                    minimum: 0
+                    maximum: 1
                   format:
                     default: auto
                     description: Shape of a row. `auto` tells it from the row's columns. Immutable.
@@ -241,12 +410,20 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.train.all(uri, !uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://'))
                   message: each of train must be hf://, s3:// or a path
+                - rule: self.validation.all(uri, !uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://'))
+                  message: each of validation must be hf://, s3:// or a path
+                - rule: size(self.validation) == 0 || !has(self.validationFraction)
+                  message: set at most one of validation, validationFraction
                 - rule: self.format != 'messages' || !(has(self.columns.prompt) || has(self.columns.completion))
                   message: format messages has no prompt or completion column
                 - rule: self.format != 'promptCompletion' || !has(self.columns.messages)
                   message: format promptCompletion has no messages column
                 - rule: 'has(self.train) ? has(oldSelf.train) && self.train == oldSelf.train : !has(oldSelf.train)'
                   message: 'data.train is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.validation) ? has(oldSelf.validation) && self.validation == oldSelf.validation : !has(oldSelf.validation)'
+                  message: 'data.validation is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.validationFraction) ? has(oldSelf.validationFraction) && self.validationFraction == oldSelf.validationFraction : !has(oldSelf.validationFraction)'
+                  message: 'data.validationFraction is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.format) ? has(oldSelf.format) && self.format == oldSelf.format : !has(oldSelf.format)'
                   message: 'data.format is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.columns) ? has(oldSelf.columns) && self.columns == oldSelf.columns : !has(oldSelf.columns)'
@@ -289,7 +466,7 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: 'Peak learning rate of AdamW. Default: 0.0002. Immutable.'
+                    description: 'Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`. Immutable.'
                     minimum: 0
                   schedule:
                     default: cosine
@@ -311,7 +488,7 @@ spec:
                     description: The warm-up as a number of steps, instead of `warmupRatio`. Immutable.
                   weightDecay:
                     default: 0.0
-                    description: Weight decay of AdamW. Immutable.
+                    description: 'Weight decay of AdamW, on matrices only: not on biases and norms. Immutable.'
                     minimum: 0
                     type: number
                   maxGradNorm:
@@ -329,6 +506,17 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  reportTo:
+                    default: []
+                    description: Where the sidecar sends each step's metrics. TensorBoard's files go to `tensorboard/` under `output.uri`.
+                    items:
+                      enum:
+                      - tensorboard
+                      - mlflow
+                      - wandb
+                      type: string
+                    maxItems: 3
+                    type: array
                 type: object
                 default: {}
                 description: Length, batch size and optimizer.
@@ -355,6 +543,34 @@ spec:
                   message: 'training.maxGradNorm is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)'
                   message: 'training.seed is immutable: delete the job and apply it again, or apply one with another name'
+              evaluation:
+                properties:
+                  perEpoch:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Evaluations per epoch. The last step is always evaluated. Default: 4.'
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Steps between evaluations, instead of `perEpoch`.
+                  keepBest:
+                    default: false
+                    description: Make `final/` from the step with the lowest `evalLoss`, whose checkpoint is then never pruned. Immutable.
+                    type: boolean
+                  exactMatch:
+                    default: false
+                    description: Also report the share of the examples whose last answer greedy generation gives token for token.
+                    type: boolean
+                type: object
+                default: {}
+                description: When and how the validation data is scored.
+                x-kubernetes-validations:
+                - rule: '[has(self.perEpoch), has(self.everySteps)].filter(set, set).size() <= 1'
+                  message: set at most one of perEpoch, everySteps
+                - rule: 'has(self.keepBest) ? has(oldSelf.keepBest) && self.keepBest == oldSelf.keepBest : !has(oldSelf.keepBest)'
+                  message: 'evaluation.keepBest is immutable: delete the job and apply it again, or apply one with another name'
               checkpoint:
                 properties:
                   everySeconds:
@@ -380,7 +596,7 @@ spec:
                     type: integer
                   export:
                     default: every
-                    description: Convert every checkpoint to an adapter under `exports/`, or write `final/` alone.
+                    description: Convert every checkpoint to Hugging Face files under `exports/`, or write `final/` alone.
                     enum:
                     - every
                     - final
@@ -406,13 +622,58 @@ spec:
                     description: 'Training processes in each pod. Default: one for each of its GPUs, else 1.'
                   strategy:
                     default: ddp
-                    description: How the work is shared. With `ddp` each process holds the whole model.
-                    type: string
+                    description: With `ddp` each process holds the whole model; `fsdp` (FSDP2) divides it among them; `deepspeed` is ZeRO.
                     enum:
                     - ddp
+                    - deepspeed
+                    - fsdp
+                    type: string
+                  deepspeed:
+                    properties:
+                      stage:
+                        default: 2
+                        description: "What ZeRO divides among the processes: 1 the optimizer's state, 2 the gradients too, 3 the weights too."
+                        enum:
+                        - 1
+                        - 2
+                        - 3
+                        type: integer
+                      offloadOptimizer:
+                        default: false
+                        description: Keep the optimizer's state in host memory, and update it there.
+                        type: boolean
+                      offloadParams:
+                        default: false
+                        description: Keep the weights in host memory between their uses.
+                        type: boolean
+                      config:
+                        default: {}
+                        description: Your own DeepSpeed configuration, to merge in. A key that contradicts the rest of the spec is refused.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: 'Settings of `strategy: deepspeed`.'
+                    x-kubernetes-validations:
+                    - rule: '!self.offloadParams || self.stage == 3'
+                      message: 'offloadParams needs stage: 3'
+                  expertParallel:
+                    default: 1
+                    description: Number of processes among which each layer's routed experts are divided. It must divide the number of experts, and `nodes` times `processesPerNode`.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  expertsOnCpu:
+                    default: false
+                    description: Keep the frozen routed experts in host memory and compute them there, with the rest on the GPU.
+                    type: boolean
                 type: object
                 default: {}
                 description: The layout. It changes the speed, not the result.
+                x-kubernetes-validations:
+                - rule: "!has(self.deepspeed) || self.strategy == 'deepspeed'"
+                  message: 'deepspeed needs strategy: deepspeed'
+                - rule: 'self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0'
+                  message: expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs
               output:
                 properties:
                   uri:
@@ -501,12 +762,50 @@ spec:
             - output
             type: object
             x-kubernetes-validations:
+            - rule: self.method == 'lora' || self.lora.rank == 8 && self.lora.alpha == 32 && self.lora.dropout == 0.0 && self.lora.targets == ["all-linear"] && self.lora.experts == false && self.lora.rslora == false && self.lora.dora == false && size(self.lora.rankPattern) == 0 && size(self.lora.alphaPattern) == 0 && size(self.lora.modulesToSave) == 0 && self.lora.bias == "none" && !has(self.lora.initFrom)
+              message: 'method: full has no adapter; remove lora, or use method: lora'
+            - rule: size(self.data.validation) > 0 || has(self.data.validationFraction) || !has(self.evaluation.perEpoch) && !has(self.evaluation.everySteps) && self.evaluation.keepBest == false && self.evaluation.exactMatch == false
+              message: evaluation needs data.validation or data.validationFraction
+            - rule: size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)
+              message: graphPrefix.validationEmbeddings needs data.validation
+            - rule: "!(has(self.model.quantization) && self.method == 'full')"
+              message: 'model.quantization does not work with method: full: use method: lora, or no quantization'
+            - rule: "!(has(self.model.quantization) && self.lora.bias != 'none')"
+              message: 'model.quantization does not work with lora.bias: use lora.bias: none'
+            - rule: '!(has(self.model.quantization) && self.model.quantization.bits == 8 && has(self.parallel.deepspeed) && self.parallel.deepspeed.stage == 3)'
+              message: '8-bit quantization does not work with ZeRO stage 3: use bits: 4, or stage: 2'
+            - rule: "!(has(self.model.quantization) && self.model.quantization.bits == 8 && self.parallel.strategy == 'fsdp')"
+              message: '8-bit quantization does not work with strategy: fsdp: use bits: 4, or strategy: ddp'
+            - rule: "!(self.model.dtype == 'float16' && self.parallel.strategy == 'deepspeed')"
+              message: 'model.dtype: float16 does not work with strategy: deepspeed: use bfloat16, or strategy: fsdp'
+            - rule: "!(self.parallel.expertParallel > 1 && self.parallel.strategy == 'deepspeed')"
+              message: 'expertParallel does not work with strategy: deepspeed: use strategy: fsdp'
+            - rule: "!(self.parallel.expertsOnCpu && self.parallel.strategy == 'deepspeed')"
+              message: 'expertsOnCpu does not work with strategy: deepspeed: use strategy: ddp, or stage: 3 with offloadParams'
+            - rule: "!(self.parallel.expertsOnCpu && self.parallel.strategy == 'fsdp')"
+              message: 'expertsOnCpu does not work with strategy: fsdp: use strategy: ddp, or expertParallel instead'
+            - rule: "!(self.parallel.expertsOnCpu && self.method == 'full')"
+              message: 'expertsOnCpu does not work with method: full: use method: lora, or expertParallel instead'
+            - rule: '!(self.parallel.expertsOnCpu && self.lora.experts)'
+              message: 'expertsOnCpu does not work with lora.experts: use lora.experts: false, or expertParallel instead'
+            - rule: '!(self.lora.experts && self.lora.dora)'
+              message: 'lora.experts does not work with lora.dora: use lora.dora: false'
+            - rule: '!(self.lora.experts && self.lora.dropout > 0.0)'
+              message: 'lora.experts does not work with lora.dropout: use lora.dropout: 0'
+            - rule: "!(self.evaluation.exactMatch && self.data.lossOn == 'all')"
+              message: 'evaluation.exactMatch does not work with data.lossOn: all: use data.lossOn: assistant'
             - rule: self.output.uri.startsWith('s3://')
               message: on a cluster output.uri must be s3://, as a pod's own disk goes with the pod
-            - rule: "[[self.model.uri], self.data.train].all(uris, uris.all(uri, uri.contains('://') || uri.startsWith('/')))"
+            - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))
               message: on a cluster model.uri and data.train must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/')) && self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
+              message: on a cluster lora.initFrom and data.validation must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.embeddings) || self.graphPrefix.embeddings.contains('://') || self.graphPrefix.embeddings.startsWith('/')) && (!has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings) || self.graphPrefix.validationEmbeddings.contains('://') || self.graphPrefix.validationEmbeddings.startsWith('/')) && (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
+              message: on a cluster graphPrefix.embeddings and graphPrefix.validationEmbeddings and graphPrefix.initFrom must begin with hf://, s3:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
+            - rule: 'has(self.graphPrefix) ? has(oldSelf.graphPrefix) && self.graphPrefix == oldSelf.graphPrefix : !has(oldSelf.graphPrefix)'
+              message: 'graphPrefix is immutable: delete the job and apply it again, or apply one with another name'
             description: What to train, on what, and where the result goes.
           status:
             properties:
@@ -524,6 +823,18 @@ spec:
                   loss:
                     type: number
                     description: Mean loss per trained token in the last step.
+                  evalLoss:
+                    type: number
+                    description: Mean loss per trained token of the validation data, at its last evaluation.
+                  bestEvalLoss:
+                    type: number
+                    description: The lowest `evalLoss` so far.
+                  bestStep:
+                    type: integer
+                    description: The step that had it.
+                  exactMatch:
+                    type: number
+                    description: With `evaluation.exactMatch`, the share of right answers at the last evaluation.
                   tokensPerSecond:
                     type: integer
                     description: Tokens of the examples, without padding, over all processes and the last 20 steps.
@@ -553,6 +864,9 @@ spec:
                   dropped:
                     description: 'Rows left out: overlong, or without a token to train.'
                     type: integer
+                  validationExamples:
+                    type: integer
+                    description: Rows that are evaluated on. The counts above take in the files of `data.validation` too.
                 required:
                 - rows
                 - examples
@@ -562,7 +876,12 @@ spec:
                 description: What became of the rows.
               trainableParameters:
                 type: integer
-                description: Number of values in the adapter.
+                description: Number of values that are trained.
+              notices:
+                items:
+                  type: string
+                type: array
+                description: Where the job does less than its settings suggest.
               resumedFromStep:
                 type: integer
                 description: Step of the checkpoint that the current attempt started from; absent if it started afresh.

@@ -1,0 +1,80 @@
+"""Settings that cannot work together. The CRD's rules and the table in docs/layouts.md are generated from these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tunelet_api.schema import Rule
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    cel: str
+    is_set: Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class Conflict:
+    first: Setting
+    second: Setting
+    why: str
+    instead: str
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(
+            f"!({self.first.cel} && {self.second.cel})",
+            lambda spec: not (self.first.is_set(spec) and self.second.is_set(spec)),
+            f"{self.first.name} does not work with {self.second.name}: {self.instead}",
+        )
+
+
+_FULL = Setting("method: full", "self.method == 'full'", lambda spec: spec.method == "full")
+_FLOAT16 = Setting("model.dtype: float16", "self.model.dtype == 'float16'", lambda spec: spec.model.dtype == "float16")
+_QUANTIZED = Setting("model.quantization", "has(self.model.quantization)", lambda spec: spec.model.quantization)
+_INT8 = Setting(
+    "8-bit quantization",
+    "has(self.model.quantization) && self.model.quantization.bits == 8",
+    lambda spec: spec.model.quantization and spec.model.quantization.bits == 8,
+)
+_EXPERT_LORA = Setting("lora.experts", "self.lora.experts", lambda spec: spec.lora.experts)
+_DORA = Setting("lora.dora", "self.lora.dora", lambda spec: spec.lora.dora)
+_DROPOUT = Setting("lora.dropout", "self.lora.dropout > 0.0", lambda spec: spec.lora.dropout)
+_BIAS = Setting("lora.bias", "self.lora.bias != 'none'", lambda spec: spec.lora.bias != "none")
+_FSDP = Setting("strategy: fsdp", "self.parallel.strategy == 'fsdp'", lambda spec: spec.parallel.strategy == "fsdp")
+_DEEPSPEED = Setting(
+    "strategy: deepspeed", "self.parallel.strategy == 'deepspeed'", lambda spec: spec.parallel.zero_stage
+)
+_ZERO_3 = Setting(
+    "ZeRO stage 3",
+    "has(self.parallel.deepspeed) && self.parallel.deepspeed.stage == 3",
+    lambda spec: spec.parallel.zero_stage == 3,
+)
+_EXPERT_PARALLEL = Setting(
+    "expertParallel", "self.parallel.expertParallel > 1", lambda spec: spec.parallel.expert_parallel > 1
+)
+_ON_CPU = Setting("expertsOnCpu", "self.parallel.expertsOnCpu", lambda spec: spec.parallel.experts_on_cpu)
+_EXACT = Setting("evaluation.exactMatch", "self.evaluation.exactMatch", lambda spec: spec.evaluation.exact_match)
+_WHOLE_TEXT = Setting("data.lossOn: all", "self.data.lossOn == 'all'", lambda spec: spec.data.loss_on == "all")
+
+_UNDIVIDED = "An 8-bit layer keeps its own whole copy of its weight."
+_MOVES = "It moves every weight to the GPU."
+_FROZEN = "Only frozen experts stay on the CPU."
+_NO_PEFT = "peft cannot load such an adapter."
+
+CONFLICTS = (
+    Conflict(_QUANTIZED, _FULL, "Quantized weights cannot be trained.", "use method: lora, or no quantization"),
+    Conflict(_QUANTIZED, _BIAS, "bitsandbytes rounds a bias to its input's type.", "use lora.bias: none"),
+    Conflict(_INT8, _ZERO_3, _UNDIVIDED, "use bits: 4, or stage: 2"),
+    Conflict(_INT8, _FSDP, _UNDIVIDED, "use bits: 4, or strategy: ddp"),
+    Conflict(_FLOAT16, _DEEPSPEED, "DeepSpeed skips a step that overflows.", "use bfloat16, or strategy: fsdp"),
+    Conflict(_EXPERT_PARALLEL, _DEEPSPEED, "ZeRO takes all processes to hold the same model.", "use strategy: fsdp"),
+    Conflict(_ON_CPU, _DEEPSPEED, _MOVES, "use strategy: ddp, or stage: 3 with offloadParams"),
+    Conflict(_ON_CPU, _FSDP, _MOVES, "use strategy: ddp, or expertParallel instead"),
+    Conflict(_ON_CPU, _FULL, _FROZEN, "use method: lora, or expertParallel instead"),
+    Conflict(_ON_CPU, _EXPERT_LORA, _FROZEN, "use lora.experts: false, or expertParallel instead"),
+    Conflict(_EXPERT_LORA, _DORA, _NO_PEFT, "use lora.dora: false"),
+    Conflict(_EXPERT_LORA, _DROPOUT, _NO_PEFT, "use lora.dropout: 0"),
+    Conflict(_EXACT, _WHOLE_TEXT, "No answer is marked.", "use data.lossOn: assistant"),
+)

@@ -1,0 +1,50 @@
+"""Where a job runs and stores its results."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from tunelet_api.schema import Rule, Section
+from tunelet_api.spec.values import Count, Name, Quantities, Uri, Whole
+
+
+class Output(Section):
+    uri: Uri
+    """Where checkpoints, exports and `final/` go: `s3://bucket/prefix` or, with `tunelet run`, also a directory."""
+    overwrite: bool = False
+    """Delete the checkpoints and results that a job with other settings or other data left there. The job's own are
+    always resumed."""
+
+    rules = (
+        Rule(
+            "!self.uri.contains('://') || self.uri.startsWith('s3://')",
+            lambda output: "://" not in output.uri or output.uri.startswith("s3://"),
+            "uri must be s3:// or a path",
+        ),
+    )
+
+
+class Storage(Section):
+    endpoint: Annotated[str, Field(max_length=1024, pattern=r"^https?://[^@\s]+$")] | None = None
+    """URL of an S3-compatible store, without credentials. Default: AWS."""
+    region: Name | None = None
+    """Region of the buckets."""
+    secret_name: Name | None = None
+    """Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`; the trainer container never sees it. Without it,
+    and with `tunelet run`, boto3 finds the credentials."""
+    path_style: bool | None = None
+    """Put the bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."""
+
+
+class Resources(Section):
+    requests: Quantities = {}
+    """What the pod is scheduled by. Default: 500m of CPU and 2Gi of memory, or the limits."""
+    limits: Quantities = {}
+    """Upper bounds, and GPUs as `nvidia.com/gpu`. The thread count follows the CPU limit, else the request."""
+
+
+class Run(Section):
+    backoff_limit: Whole = 3
+    """Retries after a crash. Evictions use none, and an error in the job's own input is never retried."""
+    grace_period_seconds: Count = 110
+    """Time that a stopped pod has to finish its step and store a checkpoint. Spot nodes give 120."""
