@@ -17,6 +17,7 @@ from tunelet_sidecar.output import Output
 from tunelet_sidecar.publish import Publisher
 from tunelet_sidecar.server import serve_status
 from tunelet_sidecar.storage import open_store
+from tunelet_sidecar.tracking import Tracking
 from tunelet_sidecar.upload import discard, upload_checkpoint
 from tunelet_trainer.process import failure_of, log, start_logging
 from tunelet_trainer.stopping import on_stop
@@ -38,6 +39,7 @@ class Sidecar:
 
     def run(self) -> None:
         threading.Thread(target=self._follow_store, daemon=True).start()
+        tracking = Tracking(self._work, self._output)
         while True:
             stopping = self._stop.is_set()
             if not self._persist(self._upload_next) or (stopping and not self._work.waiting_checkpoints()):
@@ -45,6 +47,7 @@ class Sidecar:
             if not self._work.waiting_checkpoints():
                 self._stop.wait(_POLL_SECONDS)
         self._stop.wait()
+        tracking.close()  # After the last checkpoint, and while the claim is still held.
         if self._publisher and not self._work.staged.resume_step and not self._work.outbox.exists():
             # Nothing was stored, so a corrected manifest may use the same output.
             with suppress(JobError):
@@ -118,7 +121,10 @@ def main() -> None:
     if work.placement.pod_ip:
         serve_status(work, work.placement.pod_ip, STATUS_PORT)
     if work.report().artifact:
+        # A restart may have come between the result and the end of the trackers' runs.
+        tracking = Tracking(work, Output(open_store(work.job.spec.output.uri, work.job.spec.storage)))
         stop.wait()
+        tracking.close()
     else:
         Sidecar(work, stop).run()
     os._exit(0)  # Without waiting for a conversion: the next attempt makes it up.
