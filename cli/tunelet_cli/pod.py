@@ -13,7 +13,7 @@ from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure, Outcome
 from tunelet_trainer.workdir import WorkDir
 
-_CREDENTIALS = ("AWS_", "HF_TOKEN")
+_CREDENTIALS = ("AWS_", "HF_TOKEN", "MLFLOW_", "WANDB_")
 
 
 class LocalPod:

@@ -13,10 +13,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tunelet_api.spec import Spec
-from tunelet_sidecar.inputs import fetch_data, fetch_model
+from tunelet_sidecar.dataset import prepare
+from tunelet_sidecar.inputs import fetch_inputs, fetch_model
 from tunelet_trainer.data.chat import ChatEncoder, Example, load_tokenizer
-from tunelet_trainer.data.conversations import read_conversations
-from tunelet_trainer.data.examples import Preparation
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -32,10 +31,10 @@ def _marked(example: Example, tokenizer: Any) -> Text:
 
 def show(spec: Spec, limit: int | None, as_json: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="tunelet-") as downloads:
-        files = fetch_data(spec, Path(downloads))
+        inputs = fetch_inputs(spec, Path(downloads))
         tokenizer = load_tokenizer(fetch_model(spec, Path(downloads), None, weights=False).folder, spec.model.uri)
         encoder = ChatEncoder(tokenizer, spec.data, date.today())
-        preparation = Preparation(read_conversations(files, spec.data), encoder, spec.data)
+        preparation = prepare(inputs.train, inputs.table, spec, encoder)
         if as_json:
             for example in islice(preparation, limit):
                 labels = np.where(example.trained, example.ids, -100)

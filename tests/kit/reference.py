@@ -3,7 +3,9 @@
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+from transformers import AutoModelForCausalLM, get_cosine_schedule_with_warmup
+
+from tests.kit import tiny
 
 
 def batches(count, size, seed):
@@ -13,35 +15,75 @@ def batches(count, size, seed):
         yield from (order[start : start + size] for start in range(0, count, size))
 
 
-def train(model_dir, conversations, first_values, training):
-    """Gives each step's figures, and the adapter."""
-    tokenizer = AutoTokenizer.from_pretrained(model_dir)
-    base = AutoModelForCausalLM.from_pretrained(model_dir, attn_implementation="eager")
-    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")).eval()
-    set_peft_model_state_dict(model, first_values)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=training["learningRate"], weight_decay=training["weightDecay"])
+def base(model_dir, **options):
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(model_dir, **plain | options)
+
+
+def adapted(model, folder=None, **options):
+    """With an update that is not 0, so that every parameter has a gradient at once."""
+    torch.manual_seed(1)
+    model = get_peft_model(model, LoraConfig(**{"r": 8, "lora_alpha": 32, "target_modules": "all-linear"} | options))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.02)
+    if folder:
+        model.save_pretrained(folder, save_embedding_layers=False)
+    return model.eval()
+
+
+def inputs(model, chats, soft_tokens=None):
+    batch = tiny.tokenizer().apply_chat_template(
+        chats, padding=True, return_tensors="pt", return_assistant_tokens_mask=True
+    )
+    batch["labels"] = batch["input_ids"].masked_fill(~batch.pop("assistant_masks").bool(), -100)
+    if soft_tokens is None:
+        return batch
+    return {
+        "inputs_embeds": torch.cat([soft_tokens[:, None], model.get_input_embeddings()(batch["input_ids"])], dim=1),
+        "attention_mask": torch.nn.functional.pad(batch["attention_mask"], (1, 0), value=1),
+        "labels": torch.nn.functional.pad(batch["labels"], (1, 0), value=-100),
+    }
+
+
+def fit(model, conversations, training, projection=None, vectors=None):
+    """Trains `model` in place, and gives each step's figures."""
+    parameters = [p for p in (*model.parameters(), *(projection.parameters() if projection else ())) if p.requires_grad]
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": training["weightDecay"]},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=training["learningRate"])
     schedule = get_cosine_schedule_with_warmup(optimizer, 0, training["maxSteps"])
 
     steps, order = [], batches(len(conversations), training["globalBatchSize"], training["seed"])
     for _ in range(training["maxSteps"]):
-        chats = [conversations[index] for index in next(order)]
-        batch = tokenizer.apply_chat_template(
-            chats, padding=True, return_tensors="pt", return_assistant_tokens_mask=True
-        )
-        trained = batch.pop("assistant_masks").bool()
-        loss = model(**batch, labels=batch["input_ids"].masked_fill(~trained, -100)).loss
+        chosen = next(order)
+        soft_tokens = projection(vectors[chosen]) if projection else None
+        batch = inputs(model, [conversations[index] for index in chosen], soft_tokens)
+        loss = model(**batch).loss
         loss.backward()
         steps.append(
             {
                 "loss": loss.item(),
                 "gradNorm": torch.nn.utils.clip_grad_norm_(parameters, 1.0).item(),
                 "learningRate": schedule.get_last_lr()[0],
-                "tokens": batch["attention_mask"].sum().item(),
-                "supervisedTokens": trained.sum().item(),
+                "tokens": batch["attention_mask"].sum().item() - (len(chosen) if projection else 0),
+                "supervisedTokens": (batch["labels"] != -100).sum().item(),
             }
         )
         optimizer.step()
         schedule.step()
-        optimizer.zero_grad()
-    return steps, get_peft_model_state_dict(model)
+        optimizer.zero_grad(set_to_none=False)
+    return steps
+
+
+def adapter_of(model):
+    return {name: t.clone() for name, t in get_peft_model_state_dict(model, save_embedding_layers=False).items()}
+
+
+def train(model_dir, conversations, first_values, training):
+    """The default LoRA. Gives each step's figures, and the adapter."""
+    model = adapted(base(model_dir))
+    set_peft_model_state_dict(model, first_values)
+    return fit(model, conversations, training), adapter_of(model)

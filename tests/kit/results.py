@@ -4,11 +4,19 @@ import hashlib
 import json
 import warnings
 
+import pytest
+
 
 def tensors(folder):
     from safetensors.torch import load_file
 
     return load_file(folder / "adapter_model.safetensors")
+
+
+def all_tensors(folder):
+    from safetensors.torch import load_file
+
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def metrics(folder):
@@ -19,6 +27,20 @@ def assert_same_adapter(actual, expected):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
         assert (actual[name] - tensor).norm() < 1e-3 * tensor.norm(), name
+
+
+def assert_same_changes(actual, expected, start):
+    """For weights that training moves only a little."""
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name] - tensor).norm() <= 1e-2 * (tensor - start[name]).norm(), name
+
+
+def assert_same_steps(actual, expected, rel=1e-4):
+    assert [line["step"] for line in actual] == list(range(1, len(expected) + 1))
+    for ours, theirs in zip(actual, expected, strict=True):
+        theirs = {name: value for name, value in theirs.items() if name != "seconds"}
+        assert {name: ours.get(name) for name in theirs} == pytest.approx(theirs, rel=rel)
 
 
 def assert_whole(folder):

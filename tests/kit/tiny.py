@@ -12,6 +12,29 @@ TEMPLATE = (
 )
 ROWS = 23
 
+_MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DEEPSEEK = _MOE | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 8,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 8,
+}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _MOE | {"num_experts": 4, "head_dim": 8},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+}
+
 
 def tokenizer(template=TEMPLATE):
     """One token for each byte. It adds BOS as its template does, and a turn ends in another token than EOS."""
@@ -37,8 +60,11 @@ def model(kind="llama", **settings):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     # Wide enough a start that attention matters, or a leak between packed examples would hide in the tolerance.
     common = {"vocab_size": 262, "intermediate_size": 64, "initializer_range": 0.2, "pad_token_id": 1}
-    config = AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=1, **(sizes | common | settings))
-    return AutoModelForCausalLM.from_config(config).eval()
+    settings = sizes | common | MIXTURES.get(kind, {}) | settings
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=1, **settings))
+    if kind == "deepseek_v3":  # In the last layer, no token goes to the second half of the experts.
+        built.model.layers[-1].mlp.gate.e_score_correction_bias[:2] = 2
+    return built.eval()
 
 
 def save_model(folder, kind="llama", **settings):

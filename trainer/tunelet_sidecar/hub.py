@@ -32,11 +32,11 @@ def snapshot(repo: str, revision: str, allow: Sequence[str], ignore: Sequence[st
     return Path(folder)
 
 
-def data_path(uri: str) -> Path:
+def data_path(uri: str, absent: Reason) -> Path:
     """The file or folder `hf://[datasets/]owner/name[@revision]/path`."""
     parts = uri.removeprefix("hf://").strip("/").split("/")
     length = 3 if parts[0] == "datasets" else 2
     repo, _, revision = "/".join(parts[:length]).partition("@")
     inner = "/".join(parts[length:])
     patterns = [escape(inner), f"{escape(inner)}/*"] if inner else ["*"]
-    return snapshot(repo, revision or "main", patterns, (), Reason.DATA_NOT_FOUND) / inner
+    return snapshot(repo, revision or "main", patterns, (), absent) / inner

@@ -1,20 +1,19 @@
 """Which folders of an output are no longer needed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from tunelet_api.stored import CHECKPOINTS, EXPORTS, RECEIPTS, step_folder
-
-
-def kept_steps(checkpoints: Mapping[int, bool], keep: int) -> list[int]:
-    return sorted(step for step, complete in checkpoints.items() if complete)[-keep:]
+from tunelet_api.stored import CHECKPOINTS, EXPORTS, RECEIPTS, StepMetrics, best_of, step_folder
 
 
-def obsolete(checkpoints: Mapping[int, bool], exports: Iterable[int], receipts: Iterable[int], keep: int) -> list[str]:
-    """`checkpoints` tells for each step whether it is complete.
+def kept_steps(checkpoints: Mapping[int, bool], keep: int, history: Sequence[StepMetrics] = ()) -> list[int]:
+    """The newest and, with `keepBest`'s history, what is best as of each: a job may have to resume from any."""
+    complete = sorted(step for step, whole in checkpoints.items() if whole)
+    best = {line.step for step in complete[-keep:] if (line := best_of(history[:step]))}
+    return [step for step in complete if step in best or step in complete[-keep:]]
 
-    Pods upload in step order, so only a folder beyond the newest complete one can still be in the making.
-    """
-    kept = kept_steps(checkpoints, keep)
+
+def obsolete(checkpoints: Iterable[int], exports: Iterable[int], receipts: Iterable[int], kept: list[int]) -> list[str]:
+    """Pods upload in step order, so only a folder beyond the newest complete one can still be in the making."""
     if not kept:
         return []
     return [

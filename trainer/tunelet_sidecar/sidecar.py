@@ -11,9 +11,10 @@ from contextlib import suppress
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT, Failure, Report
-from tunelet_api.stored import CHECKPOINTS
+from tunelet_api.stored import CHECKPOINTS, parse_metrics
 from tunelet_sidecar import claim
 from tunelet_sidecar.output import Output
+from tunelet_sidecar.prune import kept_steps
 from tunelet_sidecar.publish import Publisher
 from tunelet_sidecar.server import serve_status
 from tunelet_sidecar.storage import open_store
@@ -58,9 +59,12 @@ class Sidecar:
 
     def _upload_next(self) -> None:
         waiting = self._work.waiting_checkpoints()
-        if self._ending():  # The grace period goes to the newest.
-            while len(waiting) > 1:
-                discard(self._work, waiting.pop(0))
+        if self._ending() and len(waiting) > 1:  # The grace period goes to the newest, and to the best.
+            history = parse_metrics(self._work.metrics.read_bytes()) if self._work.job.spec.evaluation.keep_best else []
+            kept = kept_steps(dict.fromkeys(waiting, True), 1, history)
+            for step in set(waiting) - set(kept):
+                discard(self._work, step)
+            waiting = kept
         if waiting:
             upload_checkpoint(self._work, self._output, waiting[0])
             self._uploaded.set()

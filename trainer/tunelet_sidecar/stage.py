@@ -17,17 +17,16 @@ from tunelet_api.stored import (
     Claim,
     Manifest,
     Provenance,
-    StepMetrics,
+    parse_metrics,
     step_folder,
 )
 from tunelet_sidecar import claim
-from tunelet_sidecar.inputs import data_digest, fetch_data, fetch_model
+from tunelet_sidecar.dataset import write_dataset
+from tunelet_sidecar.inputs import fetch_inputs, fetch_model
 from tunelet_sidecar.output import Output
 from tunelet_sidecar.storage import open_store
 from tunelet_trainer.data.batches import total_steps
 from tunelet_trainer.data.chat import ChatEncoder, load_tokenizer
-from tunelet_trainer.data.conversations import read_conversations
-from tunelet_trainer.data.examples import Preparation, write_examples
 from tunelet_trainer.process import failure_of, finish, log, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import Staged, WorkDir, write
@@ -37,8 +36,8 @@ def stage(work: WorkDir) -> Report:
     spec, leads = work.job.spec, work.placement.node == 0
     output = Output(open_store(spec.output.uri, spec.storage))
     output.prove_writable()
-    files = fetch_data(spec, work.inputs)
-    digest, found = data_digest(files), claim.survey(output)
+    inputs = fetch_inputs(spec, work.inputs)
+    digest, found = inputs.digest(), claim.survey(output)
     inherited = claim.inheritance(found, spec, digest, work.placement)
     if final := _result(output, found, inherited, spec):
         if leads:
@@ -56,12 +55,13 @@ def stage(work: WorkDir) -> Report:
     )
     tokenizer = load_tokenizer(model.folder, spec.model.uri)
     encoder = ChatEncoder(tokenizer, spec.data, provenance.started_on)
-    preparation = Preparation(read_conversations(files, spec.data), encoder, spec.data)
-    write_examples(preparation, work.examples)
+    counts, prefix_width = write_dataset(work, inputs, encoder)
     tokenizer.save_pretrained(work.tokenizer)
-    counts = preparation.counts
+    from tunelet_sidecar.preflight import preflight  # Seconds of import, which bad data need not wait for.
+
+    notices = preflight(spec, model.folder, inputs, prefix_width, work.first_values)
     if leads:
-        _log_counts(counts)
+        _log_findings(counts, notices)
     model = fetch_model(spec, work.inputs, model.revision, weights=True)
 
     step = _lead(work, output, provenance) if leads else _follow(work, output, provenance)
@@ -71,26 +71,26 @@ def stage(work: WorkDir) -> Report:
         model_name=model.name,
         stop_token=encoder.stop_token,
         data=counts,
+        prefix_width=prefix_width,
         total_steps=total_steps(counts.examples, spec.training),
         resume_step=step,
     )
     write(work.staged_file, staged)
-    loss = _last_loss((work.resume / METRICS).read_bytes()) if step else None
+    history = parse_metrics((work.resume / METRICS).read_bytes()) if step else []
     return Report(
-        progress=Progress.at(step, staged.total_steps, loss),
+        progress=Progress.after(history, staged.total_steps),
+        notices=notices or None,
         data=counts,
         resumed_from_step=step or None,
         checkpoint=output.checkpoint(step) if step else None,
     )
 
 
-def _log_counts(counts: DataCounts) -> None:
+def _log_findings(counts: DataCounts, notices: list[str]) -> None:
     level = logging.WARNING if counts.truncated or counts.dropped else logging.INFO
     log.log(level, "%d rows: %d truncated, %d dropped", counts.rows, counts.truncated, counts.dropped)
-
-
-def _last_loss(metrics: bytes) -> float:
-    return StepMetrics.model_validate_json(metrics.splitlines()[-1]).loss
+    for notice in notices:
+        log.warning("%s", notice)
 
 
 def _result(output: Output, found: claim.Found, inherited: Provenance | None, spec: Spec) -> Manifest | None:
@@ -107,8 +107,10 @@ def _result(output: Output, found: claim.Found, inherited: Provenance | None, sp
 
 def _already_done(output: Output, final: Manifest) -> Report:
     metrics = output.store.read(f"{FINAL}/{METRICS}")
-    progress = Progress.at(final.step, final.step, _last_loss(metrics.content) if metrics else None)
-    return Report(progress=progress, resumed_from_step=final.step, artifact=output.artifact())
+    history = parse_metrics(metrics.content) if metrics else []
+    # With `keepBest`, the result may be of an earlier step than the last.
+    progress = Progress.after(history, history[-1].step) if history else Progress.at(final.step, final.step, None)
+    return Report(progress=progress, resumed_from_step=progress.step, artifact=output.artifact())
 
 
 def _lead(work: WorkDir, output: Output, provenance: Provenance) -> int:

@@ -1,37 +1,58 @@
-"""Checks an export against what peft, given its configuration and the base model's, will look for."""
+"""Checks an export against what peft or transformers, given its configuration, will look for."""
 
 import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_sidecar.convert import WEIGHTS
+from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
+from tunelet_trainer.model.base import skeleton, stored_dtype
+from tunelet_trainer.model.weights import StoredWeights
 
 
-def _expected_shapes(export: Path, model_dir: Path) -> dict[str, torch.Size]:
-    config = PeftConfig.from_pretrained(export)
-    config.base_model_name_or_path = None  # peft would warn that it is not the staged folder.
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_dir), trust_remote_code=False)
-        state = get_peft_model_state_dict(get_peft_model(base, config), save_embedding_layers=False)
-    return {name: tensor.shape for name, tensor in state.items()}
-
-
-def verify(export: Path, model_dir: Path) -> None:
-    expected = _expected_shapes(export, model_dir)
-    with safe_open(export / WEIGHTS, "pt") as file:
+def _file_faults(path: Path, expected: Mapping[str, torch.Size]) -> Iterator[str]:
+    with safe_open(path, "pt") as file:
         present = set(file.keys())
-        faults = [f"{name} is missing" for name in expected.keys() - present]
-        faults += [f"{name} is unexpected" for name in present - expected.keys()]
+        yield from (f"{name} is missing" for name in expected.keys() - present)
+        yield from (f"{name} is unexpected" for name in present - expected.keys())
         for name in present & expected.keys():
             tensor = file.get_tensor(name)
             if tensor.shape != expected[name]:
-                faults.append(f"{name} has the shape {list(tensor.shape)}, not {list(expected[name])}")
+                yield f"{name} has the shape {list(tensor.shape)}, not {list(expected[name])}"
             elif not tensor.isfinite().all():
-                faults.append(f"{name} has values that are not finite")
+                yield f"{name} has values that are not finite"
+
+
+def _adapter_faults(export: Path, model_dir: Path) -> Iterator[str]:
+    config = PeftConfig.from_pretrained(export)
+    config.base_model_name_or_path = None  # peft would warn that it is not the staged folder.
+    with warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(skeleton(model_dir), config, low_cpu_mem_usage=True)
+        state = get_peft_model_state_dict(model, save_embedding_layers=False)
+    return _file_faults(export / ADAPTER_WEIGHTS, {name: tensor.shape for name, tensor in state.items()})
+
+
+def _model_faults(export: Path) -> Iterator[str]:
+    model = skeleton(export, stored_dtype(export))
+    try:
+        weights = StoredWeights(export, model, "it")
+        yield from (f"{key} is unexpected" for key in weights.unused)
+        for name, tensor in model.named_parameters():
+            if not weights.read(name, tensor.dtype).isfinite().all():
+                yield f"{name} has values that are not finite"
+    except JobError as error:
+        yield str(error)
+
+
+def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> None:
+    faults = list(_adapter_faults(export, model_dir) if (export / ADAPTER_CONFIG).exists() else _model_faults(export))
+    if prefix_width:
+        width = skeleton(model_dir).get_input_embeddings().weight.shape[1]
+        shapes = {"weight": torch.Size([width, prefix_width]), "bias": torch.Size([width])}
+        faults += _file_faults(export / PROJECTION_FILE, shapes)
     if faults:
-        raise JobError(Reason.EXPORT_INVALID, f"The converted adapter has {len(faults)} faults: {min(faults)}")
+        raise JobError(Reason.EXPORT_INVALID, f"The converted checkpoint has {len(faults)} faults: {min(faults)}")

@@ -1,11 +1,14 @@
-"""The checkpoint format: `torch.distributed.checkpoint` with trainable parameters and Adam's moments, nothing else.
+"""The checkpoint format: `torch.distributed.checkpoint` with trainable parameters and Adam's moments.
 
-The step number, which is the position in the data and in the schedule too, is the folder's name.
+It has no frozen weight, and of buffers only those that an export holds. The step number, which is the
+position in the data and in the schedule too, is the folder's name.
 """
 
 import pickle
 import warnings
+from collections.abc import Iterable
 from enum import EnumType
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +16,24 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import inside_folder
+from tunelet_trainer.span import Span
 
 PARAMETERS = "parameters"
+BUFFERS = "buffers"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 _ALLOWED = {
@@ -34,7 +48,7 @@ _ALLOWED = {
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "bfloat16", "float16", "float32"},
+    "torch": {"Size", "bfloat16", "bool", "float16", "float32", "int32", "int64", "uint8"},
 }
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -68,6 +82,10 @@ class _Reader(FileSystemReader):
     """torch's reader unpickles `.metadata`, and every entry that is no tensor, without restriction."""
 
     def read_metadata(self, *_args: Any, **_options: Any) -> Metadata:
+        return self.index
+
+    @cached_property
+    def index(self) -> Metadata:
         try:
             with (Path(self.path) / ".metadata").open("rb") as file:
                 metadata: Metadata = _Unpickler(file).load()
@@ -80,28 +98,83 @@ class _Reader(FileSystemReader):
         return metadata
 
 
-def save(state: dict[str, Tensor], folder: Path) -> None:
+def _chunks(span: Span) -> list[ChunkStorageMetadata]:
+    return [ChunkStorageMetadata(torch.Size(corner), box.shape) for corner, box in span.boxes.items()]
+
+
+class _SpanSaver(DefaultSavePlanner):
+    """Of a box that several processes hold, torch lets one write it."""
+
+    def create_local_plan(self) -> SavePlan:
+        self.plan = SavePlan(
+            [
+                WriteItem(
+                    MetadataIndex(name, chunk.offsets),
+                    WriteItemType.SHARD,
+                    tensor_data=TensorWriteData(chunk, TensorProperties(span.values.dtype), span.shape),
+                )
+                for name, span in self.state_dict.items()
+                for chunk in _chunks(span)
+            ]
+        )
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        return self.state_dict[index.fqn].boxes[index.offset]
+
+
+class _SpanLoader(DefaultLoadPlanner):
+    def set_up_planner(self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False) -> None:
+        """torch's own would drop what is no tensor."""
+        self.state_dict, self.metadata = dict(state_dict), metadata
+
+    def create_local_plan(self) -> LoadPlan:
+        assert self.metadata
+        items = []
+        for name, span in self.state_dict.items():
+            entry = self.metadata.state_dict_metadata.get(name)
+            if not isinstance(entry, TensorStorageMetadata) or entry.size != span.shape:
+                raise ValueError(f"it has no {name} of the shape {list(span.shape)}")
+            items += create_read_items_for_chunk_list(name, entry, _chunks(span))
+        return LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        box: Tensor = self.state_dict[index.fqn].boxes[index.offset]
+        return box
+
+
+def save(state: dict[str, Span], folder: Path) -> None:
     """Called by all processes. Each writes its share into its own pod's `folder`; the first also writes the index."""
-    state_dict_saver.save(state, storage_writer=_Writer(folder))
+    state_dict_saver.save(state, storage_writer=_Writer(folder), planner=_SpanSaver(flatten_state_dict=False))
 
 
-def load(state: dict[str, Tensor], folder: Path) -> None:
-    """Fills the tensors of `state`, whatever layout wrote the checkpoint."""
-    reader = _Reader(folder)
+def _load(state: dict[str, Span], reader: _Reader) -> None:
     reader.read_metadata()  # torch's load would swallow the reason for a refusal.
     try:
-        state_dict_loader.load(state, storage_reader=reader, no_dist=True)
+        state_dict_loader.load(
+            state, storage_reader=reader, planner=_SpanLoader(), no_dist=True
+        )
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint does not fit this job: {cause}") from error
 
 
-def read_parameters(folder: Path) -> dict[str, Tensor]:
-    prefix = key(PARAMETERS, "")
-    state = {
-        name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for name, entry in _Reader(folder).read_metadata().state_dict_metadata.items()
-        if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
-    }
-    load(state, folder)
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+def load(state: dict[str, Span], folder: Path) -> None:
+    """Fills the spans of `state`, whatever layout wrote the checkpoint."""
+    _load(state, _Reader(folder))
+
+
+class StoredTensors:
+    """The parameters and buffers of a checkpoint, whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(folder)
+        self._entries: dict[str, Any] = self._reader.index.state_dict_metadata
+        self._keys = {full.partition("/")[2]: full for full in self._entries if full.startswith((PARAMETERS, BUFFERS))}
+        self.names = list(self._keys)
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        entries = {name: self._entries[self._keys[name]] for name in names}
+        tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
+        _load({self._keys[name]: Span.whole(tensor) for name, tensor in tensors.items()}, self._reader)
+        return tensors

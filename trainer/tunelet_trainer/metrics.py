@@ -1,14 +1,13 @@
 """Keeps `metrics.jsonl` and the progress that status shows."""
 
 import resource
-import shutil
 import sys
 from collections import deque
 
 import torch
 
 from tunelet_api.report import Progress, Report
-from tunelet_api.stored import METRICS, StepMetrics
+from tunelet_api.stored import StepMetrics, best_of
 from tunelet_trainer.process import log
 from tunelet_trainer.workdir import WorkDir, write
 
@@ -19,28 +18,37 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _line(metrics: StepMetrics) -> str:
+    return metrics.model_dump_json(exclude_none=True) + "\n"
+
+
 class Recorder:
     """One in each pod. It starts from the checkpoint's lines, so a repeated step stands in the file once."""
 
-    def __init__(self, work: WorkDir, trainable_parameters: int) -> None:
+    def __init__(self, work: WorkDir, trainable_parameters: int, history: list[StepMetrics]) -> None:
         self._work, self._trainable = work, trainable_parameters
         self._recent: deque[StepMetrics] = deque(maxlen=20)
-        if work.staged.resume_step:
-            shutil.copyfile(work.resume / METRICS, work.metrics)
-        self._publish(work.report().progress)
+        self._evaluated = [line for line in history if line.eval_loss is not None]
+        work.metrics.write_text("".join(map(_line, history)), encoding="utf-8")
+        self._publish(Progress.after(history, work.staged.total_steps))
 
     def record(self, metrics: StepMetrics) -> None:
         with self._work.metrics.open("a", encoding="utf-8") as file:
-            file.write(metrics.model_dump_json() + "\n")
+            file.write(_line(metrics))
         self._recent.append(metrics)
         seconds, total = sum(step.seconds for step in self._recent), self._work.staged.total_steps
-        progress = Progress.at(metrics.step, total, metrics.loss)
+        if metrics.eval_loss is not None:  # Only the best and the last are shown.
+            self._evaluated = [best_of(self._evaluated) or metrics, metrics]
+        progress = Progress.after([*self._evaluated, metrics], total)
         progress.tokens_per_second = round(sum(step.tokens for step in self._recent) / seconds)
         progress.eta_seconds = round((total - metrics.step) * seconds / len(self._recent))
         progress.peak_memory_bytes = _peak_memory()
         self._publish(progress)
         if self._work.placement.node == 0:
             log.info("step %d/%d loss %.4f gradNorm %.3f", metrics.step, total, metrics.loss, metrics.grad_norm)
+            if metrics.eval_loss is not None:
+                exact = "" if metrics.exact_match is None else f" exactMatch {metrics.exact_match:.4f}"
+                log.info("after %d steps evalLoss %.4f%s", metrics.step, metrics.eval_loss, exact)
 
-    def _publish(self, progress: Progress | None) -> None:
+    def _publish(self, progress: Progress) -> None:
         write(self._work.training_file, Report(progress=progress, trainable_parameters=self._trainable))

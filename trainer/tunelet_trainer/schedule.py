@@ -1,9 +1,9 @@
-"""What happens when: the learning rate of a step, and whether a checkpoint is due after it."""
+"""What happens when: the learning rate of a step, and whether a checkpoint or an evaluation is due after it."""
 
 import math
 from collections.abc import Callable
 
-from tunelet_api.spec import Checkpoint, Training
+from tunelet_api.spec import Checkpoint, Evaluation, Training
 
 _DECAY: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -21,9 +21,12 @@ def learning_rate(step: int, total: int, training: Training) -> float:
     return training.learning_rate * _DECAY[training.schedule]((step - 1 - warmup) / (total - warmup))
 
 
+def is_due(step: int, steps_per_epoch: int, cadence: Checkpoint | Evaluation) -> bool:
+    if cadence.every_steps:
+        return step % cadence.every_steps == 0
+    times = cadence.per_epoch or 0
+    return step * times // steps_per_epoch > (step - 1) * times // steps_per_epoch
+
+
 def checkpoint_due(step: int, steps_per_epoch: int, seconds_since_last: float, checkpoint: Checkpoint) -> bool:
-    if checkpoint.every_steps:
-        return step % checkpoint.every_steps == 0
-    if checkpoint.per_epoch:
-        return step * checkpoint.per_epoch // steps_per_epoch > (step - 1) * checkpoint.per_epoch // steps_per_epoch
-    return seconds_since_last >= (checkpoint.every_seconds or math.inf)
+    return is_due(step, steps_per_epoch, checkpoint) or seconds_since_last >= (checkpoint.every_seconds or math.inf)

@@ -30,6 +30,8 @@ class Staged(Record):
     stop_token: int | None = None
     """The token that ends an answer."""
     data: DataCounts
+    prefix_width: int | None = None
+    """Of the graph embeddings."""
     total_steps: int
     resume_step: int
 
@@ -55,6 +57,8 @@ class WorkDir:
         self.staged_file = root / "staged.json"
         self.inputs = root / "inputs"
         self.examples = root / "examples"
+        self.validation = root / "validation"
+        self.first_values = root / "first-values.safetensors"
         self.tokenizer = root / "tokenizer"
         self.resume = root / "resume"
         # Written by the trainer.

@@ -6,7 +6,7 @@ import torch
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer.loop import Trainer
-from tunelet_trainer.parallel.gang import Gang
+from tunelet_trainer.parallel.gang import Gang, is_lost_contact, peer_lost
 from tunelet_trainer.process import failure_of, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir
@@ -19,12 +19,14 @@ def main() -> None:
     on_stop(lambda: os._exit(1))
     work = WorkDir.from_environment()
     try:
-        gang = Gang(int(os.environ["LOCAL_RANK"]))
+        gang = Gang(int(os.environ["LOCAL_RANK"]), work.job.spec.parallel.expert_parallel)
         Trainer(work, gang).run()
         gang.leave()
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             error = JobError(Reason.OUT_OF_MEMORY, f"{name} ran out of memory: {str(error)[:300]}")
+        elif is_lost_contact(error):
+            error = peer_lost(error)
         work.record_failure(failure_of(error, name))
         os._exit(1)  # An orderly exit would wait for peers that are waiting for us.
 

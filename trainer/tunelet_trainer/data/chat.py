@@ -37,6 +37,8 @@ class Example:
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
     """For each token, whether the model learns to predict it."""
+    prefix: NDArray[np.float32] | None = None
+    """The graph embedding that goes before it."""
 
     def __len__(self) -> int:
         return len(self.ids)

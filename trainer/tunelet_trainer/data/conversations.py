@@ -1,5 +1,6 @@
 """Turns a row of any format into the one shape that is tokenized: a conversation."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,28 +35,42 @@ class Turn:
 class Conversation:
     turns: list[Turn]
     place: str
+    graph_id: int | None = None
 
 
-def read_conversations(files: Iterable[DataFile], data: Data) -> Iterator[Conversation]:
+def read_conversations(
+    files: Iterable[DataFile], data: Data, id_column: str | int | None = None
+) -> Iterator[Conversation]:
     numbered = {isinstance(column, int) for column in data.columns.plain().values()}
     if len(numbered) > 1:
         raise JobError(Reason.INVALID_SPEC, "data.columns mixes names and numbers")
+    if id_column is not None and isinstance(id_column, int) != (numbered == {True}):
+        raise JobError(Reason.INVALID_SPEC, "graphPrefix.idColumn must be a number if, and only if, data.columns are")
     for file in files:
         row = None
         for row in read_rows(file, header=numbered != {True}):
-            yield _conversation(row, data)
+            yield Conversation(_turns(row, data), row.place, None if id_column is None else _graph_id(row, id_column))
         if row is None:
             raise invalid(file.name, "the file has no rows")
 
 
-def _conversation(row: Row, data: Data) -> Conversation:
+def _turns(row: Row, data: Data) -> list[Turn]:
     turns = _FORMATS[_format(row, data)](row, data)
     if turns[0].role not in ("system", "developer"):
         own = row.values.get("system") if data.columns.system is None else _value(row, data, "system")
         text = "" if own is None else _text(own, row.place, _label(data, "system"))
         if system := text if text.strip() else data.system_prompt:
             turns.insert(0, Turn("system", system))
-    return Conversation(turns, row.place)
+    return turns
+
+
+def _graph_id(row: Row, column: str | int) -> int:
+    key = column if isinstance(column, int) else column_key(column)
+    text = _text(_field(row, key, "graphPrefix.idColumn"), row.place, f"field {key!r}")
+    # pandas writes 7.0 once a column has had a gap.
+    if not (number := re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", text.strip())):
+        raise invalid(row.place, f"field {key!r} must be a whole number, not {text[:40]!r}")
+    return int(number[1])
 
 
 def _format(row: Row, data: Data) -> str:
@@ -80,10 +95,13 @@ def _label(data: Data, role: str) -> str:
 
 
 def _value(row: Row, data: Data, role: str) -> Any:
-    key = _key(data, role)
+    return _field(row, _key(data, role), f"data.columns.{role}")
+
+
+def _field(row: Row, key: str | int, setting: str) -> Any:
     if key not in row.values:
         found = ", ".join(repr(name)[:40] for name in list(row.values)[:12]) or "none"
-        raise invalid(row.place, f"no field {key!r} (it has {found}); data.columns.{role} names the one to use")
+        raise invalid(row.place, f"no field {key!r} (it has {found}); {setting} names the one to use")
     return row.values[key]
 
 

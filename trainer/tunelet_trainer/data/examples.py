@@ -12,14 +12,18 @@ from tunelet_api.report import DataCounts
 from tunelet_api.spec import Data
 from tunelet_trainer.data.chat import ChatEncoder, Example
 from tunelet_trainer.data.conversations import Conversation
+from tunelet_trainer.data.graph import Table
 from tunelet_trainer.data.rows import invalid
+from tunelet_trainer.workdir import WorkDir
 
 
 class Preparation:
     """Yields the examples in file order, and counts what became of the rows on the way."""
 
-    def __init__(self, conversations: Iterable[Conversation], encoder: ChatEncoder, data: Data) -> None:
-        self._conversations, self._encoder, self._data = conversations, encoder, data
+    def __init__(
+        self, conversations: Iterable[Conversation], encoder: ChatEncoder, data: Data, table: Table | None = None
+    ) -> None:
+        self._conversations, self._encoder, self._data, self.table = conversations, encoder, data, table
         self.counts = DataCounts(rows=0, examples=0, truncated=0, dropped=0)
 
     def __iter__(self) -> Iterator[Example]:
@@ -30,7 +34,10 @@ class Preparation:
             if overlong and self._data.overlong == "fail":
                 raise invalid(conversation.place, f"{len(whole)} tokens, more than data.maxLength ({limit})")
             any_overlong |= overlong
-            example = Example(whole.ids[:limit], whole.trained[:limit])
+            prefix = None
+            if self.table and conversation.graph_id is not None:
+                prefix = self.table.vector(conversation.graph_id, conversation.place)
+            example = Example(whole.ids[:limit], whole.trained[:limit], prefix)
             counts.rows += 1
             if (overlong and self._data.overlong == "drop") or not example.trained.any():
                 counts.dropped += 1
@@ -46,23 +53,49 @@ class Preparation:
 def write_examples(examples: Iterable[Example], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     with ExitStack() as stack:
-        ids, trained, lengths = (stack.enter_context((folder / n).open("wb")) for n in ("ids", "trained", "lengths"))
+        names = ("ids", "trained", "lengths", "prefixes")
+        ids, trained, lengths, prefixes = (stack.enter_context((folder / name).open("wb")) for name in names)
         for example in examples:
             ids.write(example.ids.tobytes())
             trained.write(example.trained.tobytes())
             lengths.write(np.int64(len(example)).tobytes())
+            if example.prefix is not None:
+                prefixes.write(example.prefix.tobytes())
 
 
 class Examples:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chosen: NDArray[np.int64] | None = None) -> None:
         self._ids = np.memmap(folder / "ids", dtype=np.int32, mode="r")
         self._trained = np.memmap(folder / "trained", dtype=np.bool_, mode="r")
-        self.lengths: NDArray[np.int64] = np.fromfile(folder / "lengths", dtype=np.int64)
-        self._ends = self.lengths.cumsum()
+        self._lengths = np.fromfile(folder / "lengths", dtype=np.int64)
+        self._ends = self._lengths.cumsum()
+        self._chosen = np.arange(len(self._ends)) if chosen is None else chosen
+        self._prefixes = None
+        if (folder / "prefixes").stat().st_size:
+            self._prefixes = np.memmap(folder / "prefixes", dtype=np.float32, mode="r").reshape(len(self._ends), -1)
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self._chosen)
 
-    def __getitem__(self, index: int) -> Example:
-        tokens = slice(self._ends[index] - self.lengths[index], self._ends[index])
-        return Example(self._ids[tokens], self._trained[tokens])
+    def __getitem__(self, position: int) -> Example:
+        index = self._chosen[position]
+        tokens = slice(self._ends[index] - self._lengths[index], self._ends[index])
+        prefix = None if self._prefixes is None else self._prefixes[index]
+        return Example(self._ids[tokens], self._trained[tokens], prefix)
+
+
+def held_out_count(examples: int, fraction: float) -> int:
+    count = max(1, round(examples * fraction))
+    if count >= examples:
+        raise JobError(Reason.DATA_INVALID, f"data.validationFraction leaves none of {examples} examples to train on")
+    return count
+
+
+def open_examples(work: WorkDir) -> tuple[Examples, Examples | None]:
+    """Those to train on, and those to evaluate on."""
+    spec, counts = work.job.spec, work.staged.data
+    if not spec.data.validation_fraction:
+        return Examples(work.examples), Examples(work.validation) if spec.data.validation else None
+    order = np.random.RandomState(spec.training.seed).permutation(counts.examples + (counts.validation_examples or 0))
+    train, validation = (Examples(work.examples, np.sort(part)) for part in np.split(order, [counts.examples]))
+    return train, validation

@@ -1,1 +1,1 @@
-"""The base model with its adapter, and the loss of a micro-batch."""
+"""The model as it is trained: how it is built without weights, filled block by block, and scored."""

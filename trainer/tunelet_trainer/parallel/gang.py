@@ -10,6 +10,17 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from tunelet_api.reasons import JobError, Reason
 
+_PATIENCE = timedelta(minutes=30)
+
+
+def is_lost_contact(error: Exception) -> bool:
+    """For the exchanges within a pass, which FSDP, DeepSpeed and the experts make among other work."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
+
+
+def peer_lost(error: Exception) -> JobError:
+    return JobError(Reason.PEER_LOST, f"Contact with another training process was lost: {error}")
+
 
 @contextmanager
 def talking_to_peers() -> Iterator[None]:
@@ -21,24 +32,31 @@ def talking_to_peers() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # gloo raises nothing more particular.
-        raise JobError(Reason.PEER_LOST, f"Contact with another training process was lost: {error}") from error
+        raise peer_lost(error) from error
 
 
 class Gang:
-    def __init__(self, local_rank: int) -> None:
+    def __init__(self, local_rank: int, expert_parallel: int) -> None:
         self.device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         with talking_to_peers():
             # Flags and checkpoint plans are CPU tensors, and go over gloo also where NCCL carries the gradients.
             backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=timedelta(minutes=30))
+            dist.init_process_group(backend, timeout=_PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.leads_pod = local_rank == 0
+        self.all_experts: dist.ProcessGroup | None = None
+        """The processes that, with this one, hold each expert once."""
+        self.same_experts: dist.ProcessGroup | None = None
+        if expert_parallel > 1:
+            ranks = torch.arange(self.size).view(-1, expert_parallel)
+            self.all_experts = dist.new_subgroups_by_enumeration(ranks.tolist(), _PATIENCE)[0]
+            self.same_experts = dist.new_subgroups_by_enumeration(ranks.T.tolist(), _PATIENCE)[0]
 
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+    def add_up(self, tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
         with talking_to_peers():
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=group)
         return tensor
 
     def anyone(self, *flags: bool) -> list[bool]:

@@ -1,0 +1,86 @@
+"""Every layout against one process, on a model with latent attention, shared experts, and experts that get no token."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from tests.kit import gang, reference, results, tiny
+from tests.kit.gang import TRAINING, layout
+
+pytestmark = pytest.mark.slow
+
+FAMILY = "deepseek_v3"
+METHODS = {"lora": {"lora": {"experts": True, "rank": 3}}, "full": {"method": "full"}}
+LAYOUTS = [
+    *((name, 2) for name in ("ddp", "zero1", "zero2", "zero3", "fsdp", "ddp+ep2", "fsdp+ep2")),
+    *((name, 3) for name in ("zero2+offload", "zero3+offload", "fsdp")),
+    *((name, 4) for name in ("ddp+ep2", "fsdp+ep2")),
+]
+
+
+@pytest.fixture(scope="module")
+def run(saved, tiny_data):
+    def run(folder, method, **sections):
+        data = {"validation": [str(tiny_data)]}
+        evaluation = {"everySteps": 2, "exactMatch": True}
+        sections = METHODS[method] | sections
+        return gang.train(folder, saved(FAMILY), tiny_data, data=data, evaluation=evaluation, **sections) / "final"
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def assert_as_alone(run, saved, tmp_path_factory):
+    alone = cache(lambda method: run(tmp_path_factory.mktemp(method), method))
+
+    def check(final, method):
+        steps = results.metrics(alone(method))
+        assert any(step["gradNorm"] > 1 for step in steps), "clipping is part of the comparison"
+        results.assert_same_steps(results.metrics(final), steps)
+        ours, theirs = results.all_tensors(final), results.all_tensors(alone(method))
+        if method == "lora":
+            results.assert_same_adapter(ours, theirs)
+        else:
+            results.assert_same_changes(ours, theirs, results.all_tensors(saved(FAMILY)))
+
+    return check
+
+
+def test_the_model_leaves_half_of_a_layers_experts_without_a_token(saved):
+    model, chosen = reference.base(saved(FAMILY)), set()
+    model.model.layers[-1].mlp.experts.register_forward_pre_hook(lambda _, i: chosen.update(i[1].flatten().tolist()))
+    with torch.no_grad():
+        model(**reference.inputs(model, tiny.conversations()))
+    assert chosen == {0, 1}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("name", "processes"), LAYOUTS)
+def test_a_layout_learns_what_one_process_learns(run, assert_as_alone, method, name, processes, tmp_path):
+    assert_as_alone(run(tmp_path, method, parallel=layout(name, processes)), method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", ["zero3", "fsdp+ep2"])
+def test_recomputing_and_flash_attention_change_nothing(run, assert_as_alone, method, name, tmp_path):
+    training = TRAINING | {"gradientCheckpointing": True}
+    final = run(tmp_path, method, parallel=layout(name, 2), training=training, model={"attention": "flash"})
+    assert_as_alone(final, method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "journey",
+    [
+        [("ddp+ep2", 2), ("ddp", 1)],
+        [("fsdp", 3), ("zero2", 2), ("zero3+offload", 3), ("fsdp+ep2", 2), ("zero3", 2)],
+    ],
+    ids=["from expert parallel", "through every strategy"],
+)
+def test_a_checkpoint_resumes_under_any_other_layout(run, assert_as_alone, method, journey, tmp_path):
+    """The stops at even steps come before their evaluation, which the next attempt makes up."""
+    for step, (name, processes) in enumerate(journey[:-1], 1):
+        final = run(tmp_path, method, parallel=layout(name, processes), before=partial(gang.stop_after, step))
+        assert not final.exists()
+    assert_as_alone(run(tmp_path, method, parallel=layout(*journey[-1])), method)

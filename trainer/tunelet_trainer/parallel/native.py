@@ -1,0 +1,128 @@
+"""The optimizer step of `ddp` and `fsdp`, each with or without divided experts.
+
+A trained tensor is of one of three kinds. Replicated: every process has it, and gradients are summed over all. An
+expert's: summed over the processes that hold the same experts. FSDP's: summed by FSDP itself. The first two each have
+one buffer for their gradients. torch's DistributedDataParallel would average instead of sum, broadcast the frozen
+weights, and stall on a parameter that one rank's tokens did not reach.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from tunelet_trainer.checkpoint import MOMENTS, PARAMETERS, key
+from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.model.loss import MicroBatch
+from tunelet_trainer.parallel.gang import Gang
+from tunelet_trainer.parallel.strategy import Strategy, adamw, start_moments
+from tunelet_trainer.span import Span
+
+_STEPS_TO_RAISE_SCALE = 200
+
+
+def ddp(learner: Learner, gang: Gang) -> Strategy:
+    list(learner.fill())
+    return Native(learner, gang)
+
+
+def _one_buffer(parameters: list[nn.Parameter], device: torch.device) -> Tensor:
+    sizes = [parameter.numel() for parameter in parameters]
+    buffer = torch.zeros(sum(sizes), device=device)
+    for parameter, gradient in zip(parameters, buffer.split(sizes) if sizes else (), strict=True):
+        parameter.grad = gradient.view_as(parameter)
+    return buffer
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _square(gradient: Tensor) -> Tensor:
+    """In float64, as a float32 sum over millions of values drifts, and in parts, as that makes a copy."""
+    parts = gradient.flatten().split(2**24)
+    return torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts]).square().sum()
+
+
+class Native:
+    def __init__(self, learner: Learner, gang: Gang) -> None:
+        self._learner, self._gang = learner, gang
+        self._parameters = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
+        self._sharded = {name: p for name, p in self._parameters.items() if isinstance(p, DTensor)}
+        rest = [(p, learner.trained[name].experts) for name, p in self._parameters.items() if name not in self._sharded]
+        self._replicated = _one_buffer([parameter for parameter, experts in rest if not experts], gang.device)
+        self._of_experts = _one_buffer([parameter for parameter, experts in rest if experts], gang.device)
+        self._values = {name: _local(parameter) for name, parameter in self._parameters.items()}
+        self._optimizer = adamw(self._values, learner, learner.spec.training)
+        for values in self._values.values():
+            start_moments(self._optimizer, values)
+        # Small gradients vanish in float16, unless the loss is scaled up.
+        self._scales = learner.dtype == torch.float16
+        self._scale, self._good_steps = 2.0**16 if self._scales else 1.0, 0
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        scores: tuple[Tensor, Tensor] = self._learner(batch)
+        return scores
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self._scale).backward()
+
+    def step(self, learning_rate: float) -> float | None:
+        for name, parameter in self._parameters.items():
+            self._values[name].grad = None if parameter.grad is None else _local(parameter.grad)
+        shards = [gradient for name in self._sharded if (gradient := self._values[name].grad) is not None]
+        norm = self._sum_up(shards) / self._scale
+        if math.isfinite(norm):
+            self._update([self._replicated, self._of_experts, *shards], norm, learning_rate)
+        self._replicated.zero_()
+        self._of_experts.zero_()
+        for name, parameter in self._sharded.items():
+            parameter.grad = self._values[name].grad = None
+        return norm if self._adjust_scale(math.isfinite(norm)) else None
+
+    def _sum_up(self, shards: list[Tensor]) -> float:
+        """Gives the global norm, which counts each value once."""
+        gang = self._gang
+        if len(self._replicated):
+            gang.add_up(self._replicated)
+        if len(self._of_experts):
+            gang.add_up(self._of_experts, gang.same_experts)
+        own = _square(self._of_experts) / (gang.size // self._learner.spec.parallel.expert_parallel)
+        divided = gang.add_up(sum(map(_square, shards), own)) if self._sharded or len(self._of_experts) else 0
+        return math.sqrt(_square(self._replicated) + divided)
+
+    def _update(self, gradients: list[Tensor], norm: float, learning_rate: float) -> None:
+        limit = self._learner.spec.training.max_grad_norm
+        factor = (limit / (norm + 1e-6) if 0 < limit < norm else 1) / self._scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._optimizer.step()
+
+    def _adjust_scale(self, finite: bool) -> bool:
+        """Whether the step stands. At a scale of 1, what is not finite is no overflow of ours."""
+        if not finite and self._scale > 1:
+            self._scale, self._good_steps = self._scale / 2, 0
+            return False
+        self._good_steps += 1
+        if self._scales and self._good_steps % _STEPS_TO_RAISE_SCALE == 0:
+            self._scale *= 2
+        return True
+
+    def state(self) -> dict[str, Span]:
+        state = {}
+        for name, values in self._values.items():
+            trained = self._learner.trained[name]
+            first_row = trained.experts.start if trained.experts else 0
+            if name in self._sharded:
+                first_row = self._gang.rank * math.ceil(trained.shape[0] / self._gang.size)
+            start, moments = first_row * math.prod(trained.shape[1:]), self._optimizer.state[values]
+            for kind, tensor in ((PARAMETERS, values), *((moment, moments[moment]) for moment in MOMENTS)):
+                state[key(kind, name)] = Span(trained.shape, start, tensor.view(-1))
+        return state
+
+    def resume_at(self, step: int) -> None:
+        for state in self._optimizer.state.values():
+            state["step"].fill_(step)

@@ -1,0 +1,132 @@
+"""DeepSpeed's ZeRO. Its partitions are shown to the checkpoint as spans, so nothing is gathered to save or to load."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import Spec
+from tunelet_api.spec.deepspeed_config import users_part
+from tunelet_trainer.checkpoint import MOMENTS, PARAMETERS, key
+from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.model.loss import MicroBatch
+from tunelet_trainer.parallel.gang import Gang
+from tunelet_trainer.parallel.strategy import adamw, start_moments
+from tunelet_trainer.span import Span
+
+
+def engine_config(spec: Spec, bfloat16: bool) -> dict[str, Any]:
+    settings = spec.parallel.deepspeed
+    assert settings, "the spec is resolved"
+    config: dict[str, Any] = {
+        # Steps have any number of micro-batches, of any size, and end when `step` is called.
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": spec.training.max_grad_norm,
+        "bf16": {"enabled": bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        # torch's fused AdamW needs no compiler in the image, as DeepSpeed's own would.
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {
+            "stage": settings.stage,
+            # The defaults would take 2 GB each, however small the adapter.
+            "reduce_bucket_size": 2**25,
+            "allgather_bucket_size": 2**25,
+            "offload_optimizer": {"device": "cpu" if settings.offload_optimizer else "none"},
+            "offload_param": {"device": "cpu" if settings.offload_params else "none"},
+        },
+    }
+    for dotted, value in users_part(spec).items():
+        *parents, name = dotted.split(".")
+        section = config
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[name] = value
+    return config
+
+
+def _start_deepspeed(config: dict[str, Any], gang: Gang) -> Any:
+    import deepspeed
+
+    deepspeed.logger.setLevel(logging.WARNING)
+    # It serves inference alone, and would be compiled here.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("nccl" if gang.device.type == "cuda" else "gloo", verbose=False)
+    try:
+        deepspeed.DeepSpeedConfig(config)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise JobError(Reason.INVALID_SPEC, f"DeepSpeed refuses parallel.deepspeed.config: {error}") from error
+    return deepspeed
+
+
+class Zero:
+    def __init__(self, learner: Learner, gang: Gang) -> None:
+        self._learner, self._gang, self._divided = learner, gang, learner.spec.parallel.zero_stage == 3
+        # DeepSpeed's bfloat16 would round an adapter too, so LoRA has the learner's own mixed precision alone.
+        bfloat16 = learner.spec.method == "full" and learner.dtype == torch.bfloat16
+        config = engine_config(learner.spec, bfloat16)
+        deepspeed = _start_deepspeed(config, gang)
+        for block in learner.fill():
+            for parameter in block.parameters() if bfloat16 else ():
+                parameter.data = parameter.data.bfloat16()
+            if self._divided:
+                deepspeed.zero.Init(module=block, config_dict_or_path=config)
+                if block is not learner:  # Gathered as one, since DoRA and others use weights of their submodules.
+                    deepspeed.utils.set_z3_leaf_module(block, True)
+        self._parameters = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
+        self._adamw = adamw(self._parameters, learner, learner.spec.training)
+        self._engine, self._zero, *_ = deepspeed.initialize(model=learner, optimizer=self._adamw, config=config)
+        zero = self._zero
+        self._masters = zero.fp32_partitioned_groups_flat if self._divided else zero.single_partition_of_fp32_groups
+        for master in self._masters:
+            start_moments(self._adamw, master)
+        if bfloat16:  # DeepSpeed has made its float32 weights from the rounded ones.
+            state = self.state()
+            for name in self._parameters:
+                state[key(PARAMETERS, name)].take_from(learner.starting_value(name))
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        scores: tuple[Tensor, Tensor] = self._engine(batch)
+        return scores
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss * self._gang.size)  # DeepSpeed averages over the processes.
+
+    def step(self, learning_rate: float) -> float:
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm())
+
+    def _locate(self, parameter: Any) -> tuple[Tensor, slice, int]:
+        """The flat tensor that holds our part of the parameter, where in it, and where that part begins."""
+        if self._divided:
+            group, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            start = self._gang.rank * size
+            return self._masters[group], slice(offset, offset + max(0, min(size, parameter.ds_numel - start))), start
+        if (mapping := parameter._hp_mapping) is None:
+            return self._masters[0], slice(0), 0
+        own = mapping.hp_fragment_address
+        place = slice(own.start, own.start + own.numel)
+        return self._masters[mapping.param_group_index], place, mapping.lp_fragment_address.start
+
+    def state(self) -> dict[str, Span]:
+        state = {}
+        for name, parameter in self._parameters.items():
+            master, place, start = self._locate(parameter)
+            for kind, flat in ((PARAMETERS, master), *((m, self._adamw.state[master][m]) for m in MOMENTS)):
+                state[key(kind, name)] = Span(self._learner.trained[name].shape, start, flat.detach()[place])
+        return state
+
+    def resume_at(self, step: int) -> None:
+        for master in self._masters:
+            self._adamw.state[master]["step"].fill_(step)
+        # The copies that the model computes with are made from the float32 ones, as at the end of a step.
+        if not self._divided:
+            self._zero.update_lp_params()
+            return
+        for group in range(len(self._masters)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(group)
+        self._zero.parameter_offload.partition_all_parameters()
