@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from pydantic import ValidationError
 
@@ -7,7 +9,7 @@ from tunelet_api import identity
 from tunelet_api.crd import crd, spec_schema
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Outcome
-from tunelet_api.spec import FineTuneJob
+from tunelet_api.spec import CLUSTER_RULES, FineTuneJob
 
 
 def fields(schema, prefix=""):
@@ -27,13 +29,15 @@ def test_every_field_of_the_crd_has_a_description():
 
 @pytest.mark.parametrize(("sections", "message"), BROKEN_RULES)
 def test_a_broken_rule_is_refused(sections, message):
-    with pytest.raises(ValidationError, match=message):
+    with pytest.raises(ValidationError, match=re.escape(message)):
         spec_of(**sections)
 
 
 def test_every_rule_is_among_those_that_the_tests_break():
-    rules = [rule for _, field in fields(spec_schema()) for rule in field.get("x-kubernetes-validations", ())]
-    assert {rule["message"] for rule in rules if "oldSelf" not in rule["rule"]} == {text for _, text in BROKEN_RULES}
+    schemas = [spec_schema(), *(field for _, field in fields(spec_schema()))]
+    rules = [rule for schema in schemas for rule in schema.get("x-kubernetes-validations", ())]
+    messages = {rule["message"] for rule in rules if "oldSelf" not in rule["rule"]}
+    assert messages - {rule.message for rule in CLUSTER_RULES} == {text for _, text in BROKEN_RULES}
 
 
 def test_a_default_stands_back_for_its_alternative():
@@ -44,7 +48,8 @@ def test_a_default_stands_back_for_its_alternative():
 
 def test_each_field_is_either_identity_or_known_to_leave_the_result_alone():
     neutral = ("checkpoint", "parallel", "output", "storage", "resources", "podTemplate", "run", "model.tokenSecret")
-    neutral += ("data.packing", "training.microBatchTokens", "training.gradientCheckpointing")
+    neutral += ("data.packing", "training.microBatchTokens", "training.gradientCheckpointing", "training.reportTo")
+    neutral += ("model.attention", "evaluation.perEpoch", "evaluation.everySteps", "evaluation.exactMatch")
     leaves = [name for name, field in fields(spec_schema()) if "properties" not in field]
     assert [name for name in leaves if not name.startswith((*identity.FIELDS, *neutral))] == []
 
@@ -62,7 +67,18 @@ def test_identity_holds_only_what_differs_from_the_defaults():
 
 def test_the_pod_template_reaches_neither_pods_nor_exports():
     job = FineTuneJob.model_validate(manifest(podTemplate={"metadata": {"annotations": {"token": "hunter2"}}}))
-    assert "hunter2" not in str(job.for_pods())
+    assert "hunter2" not in str([job.for_pods(), job.for_record()])
+
+
+def test_pods_are_told_no_field_that_the_user_left_alone():
+    """A job keeps its image over an upgrade, and an older image refuses a field that it does not know."""
+    job = FineTuneJob.model_validate(manifest(lora={"rank": 4, "dora": False}, parallel={"strategy": "deepspeed"}))
+    assert job.for_pods()["spec"]["lora"] == {"rank": 4}
+    assert FineTuneJob.model_validate(job.for_pods()).spec == job.spec.resolved()
+
+
+def test_full_fine_tuning_has_its_own_default_rate():
+    assert [spec_of(method=method).training.learning_rate for method in ("lora", "full")] == [2e-4, 2e-5]
 
 
 @pytest.mark.parametrize("text", ["x" * 9000, "語" * 9000, '"' * 9000, "\x01" * 9000, "\udc80" * 9000])

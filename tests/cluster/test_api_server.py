@@ -5,13 +5,17 @@ import pytest
 
 from devcluster import DevclusterError
 from tests.kit.manifests import BROKEN_RULES, manifest
-from tunelet_api.spec import FineTuneJob
+from tunelet_api.spec import CLUSTER_RULES, FineTuneJob
+from tunelet_cli.manifest import load_job
+from tests.kit.parts import CHECKOUT
 
 pytestmark = pytest.mark.cluster
 
 CLUSTER_ONLY = [
     ({"output": {"uri": "/out"}}, "on a cluster output.uri must be s3://"),
     ({"data": {"train": ["train.csv"]}}, "on a cluster model.uri and data.train must begin with"),
+    ({"data": {"validation": ["test.csv"]}}, "on a cluster lora.initFrom and data.validation must begin with"),
+    ({"graphPrefix": {"embeddings": "table.npy"}}, "on a cluster graphPrefix.embeddings and"),
 ]
 OUT_OF_SCHEMA = [
     ({"training": {"learningRat": 0.1}}, "unknown field"),
@@ -30,6 +34,16 @@ def test_the_api_server_fills_in_the_same_defaults_as_the_models(site):
     assert stored["spec"] == FineTuneJob.model_validate(manifest()).spec.plain()
 
 
+@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_apply_takes_every_example_that_is_for_a_cluster(site, example):
+    job = load_job(example)
+    if all(rule.holds(job.spec) for rule in CLUSTER_RULES):
+        stored = json.loads(site.client.apply(job.plain(), "--dry-run=server", "--output=json"))
+        assert FineTuneJob.model_validate(stored).spec == job.spec
+    else:
+        assert example.name == "local.yaml"
+
+
 def test_only_what_leaves_the_result_alone_can_be_edited(site, start):
     job = start(training={"warmupSteps": 2}, resources={"requests": {"cpu": 4000}})
 
@@ -37,8 +51,11 @@ def test_only_what_leaves_the_result_alone_can_be_edited(site, start):
         site.client.kubectl("patch", "ftj", job.name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
 
     edit(training={"microBatchTokens": 64}, data={"packing": False}, checkpoint={"keep": 1})
+    edit(parallel={"strategy": "deepspeed", "deepspeed": {"config": {"zero_optimization": {"overlap_comm": True}}}})
     for section, field, value in [
         ("lora", "rank", 4),
+        ("lora", "rankPattern", {"q_proj": 4}),
+        ("model", "quantization", {"bits": 4}),
         ("training", "maxSteps", 3),
         ("training", "warmupSteps", None),
         ("data", "columns", {"prompt": 0}),

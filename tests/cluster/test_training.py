@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from devcluster.installation import ACCESS_KEY, SECRET_KEY
-from tests.kit import results
+from tests.kit import gang, results, tiny
 from tests.kit.parts import until
 
 pytestmark = pytest.mark.cluster
@@ -124,3 +124,29 @@ def test_deleting_a_job_removes_its_children_and_applying_it_again_returns_the_r
         return all("terminated" in state for state in states) and {state["terminated"]["exitCode"] for state in states}
 
     assert until(exit_codes, "the sidecars to end", pause=1) == {0}
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"method": "full", "parallel": {"nodes": 2, "strategy": "deepspeed", "deepspeed": {"stage": 3}}},
+        {"lora": {"experts": True}, "parallel": {"nodes": 2, "expertParallel": 2}},
+    ],
+    ids=["ZeRO-3", "expert parallel"],
+)
+def test_a_model_divided_between_two_pods_learns_what_one_process_learns(site, start, tiny_data, sections, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "mixtral")
+    data = {"train": ["s3://tunelet/tiny/train.jsonl"], "validationFraction": 0.2}
+    training = gang.TRAINING | {"reportTo": ["tensorboard"]}
+    job = start(model={"uri": site.put(model, "tiny/mixtral")}, data=data, training=training, **sections)
+    status = job.finish()
+    final = site.pull(f"{job.output}/final", tmp_path / "final")
+    results.assert_whole(final)
+
+    alone = sections | {"parallel": {}, "data": {"validationFraction": 0.2}}
+    expected = gang.train(tmp_path / "alone", model, tiny_data, **alone) / "final"
+    results.assert_same_steps(results.metrics(final), results.metrics(expected))
+    results.assert_same_adapter(results.all_tensors(final), results.all_tensors(expected))
+    assert status["progress"]["evalLoss"] == pytest.approx(results.metrics(final)[-1]["evalLoss"], rel=1e-3)
+    assert (status["restarts"], status["data"]["validationExamples"]) == (0, 5)
+    assert any(site.pull(f"{job.output}/tensorboard", tmp_path / "tensorboard").rglob("events.out.tfevents.*"))

@@ -65,6 +65,24 @@ def test_a_signal_loses_no_step_and_another_node_count_goes_on(job_in, undisturb
     assert_undisturbed(tmp_path / "out/final", undisturbed)
 
 
+def stop_at(job, text):
+    with start("run", job) as run:
+        read_until(run, text)
+        run.send_signal(signal.SIGTERM)
+        rest = run.communicate()[1]
+    assert run.returncode == 143, rest
+    assert "Traceback" not in rest, rest
+
+
+def test_zero_3_on_two_nodes_then_fsdp_on_three_then_ddp_on_one(job_in, undisturbed, tmp_path):
+    stop_at(job_in(tmp_path, parallel={"nodes": 2, "strategy": "deepspeed", "deepspeed": {"stage": 3}}), " step 6/")
+    stop_at(job_in(tmp_path, parallel={"nodes": 3, "strategy": "fsdp"}), " step 20/")
+    stored = sorted(tmp_path.glob("out/checkpoints/*"))
+    assert [len(list(checkpoint.glob("*.distcp"))) for checkpoint in stored] == [2, 3]
+    assert f"Resuming from step {int(stored[1].name[5:])}" in tunelet("run", job_in(tmp_path)).stderr
+    assert_undisturbed(tmp_path / "out/final", undisturbed)
+
+
 def test_a_killed_sidecar_is_restarted_and_a_killed_worker_is_named(job_in, undisturbed, tmp_path):
     job = job_in(tmp_path, checkpoint={"everySteps": 10})
     with start("run", job) as run:

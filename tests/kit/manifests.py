@@ -1,4 +1,5 @@
 from tunelet_api.spec import FineTuneJob
+from tunelet_api.spec.combinations import CONFLICTS
 
 
 def manifest(name="test", **sections):
@@ -17,6 +18,33 @@ def spec_of(**sections):
     return FineTuneJob.model_validate(manifest(**sections)).spec.resolved()
 
 
+# What the table of combinations means by each of its names.
+SETTINGS = {
+    "method: full": {"method": "full"},
+    "model.dtype: float16": {"model": {"dtype": "float16"}},
+    "model.quantization": {"model": {"quantization": {}}},
+    "8-bit quantization": {"model": {"quantization": {"bits": 8}}},
+    "lora.experts": {"lora": {"experts": True}},
+    "lora.dora": {"lora": {"dora": True}},
+    "lora.dropout": {"lora": {"dropout": 0.1}},
+    "lora.bias": {"lora": {"bias": "all"}},
+    "strategy: fsdp": {"parallel": {"strategy": "fsdp"}},
+    "strategy: deepspeed": {"parallel": {"strategy": "deepspeed"}},
+    "ZeRO stage 3": {"parallel": {"strategy": "deepspeed", "deepspeed": {"stage": 3}}},
+    "expertParallel": {"parallel": {"processesPerNode": 2, "expertParallel": 2}},
+    "expertsOnCpu": {"parallel": {"expertsOnCpu": True}},
+    "evaluation.exactMatch": {"evaluation": {"exactMatch": True}, "data": {"validationFraction": 0.1}},
+    "data.lossOn: all": {"data": {"lossOn": "all"}},
+}
+
+
+def together(*names):
+    sections = {}
+    for section, value in (item for name in names for item in SETTINGS[name].items()):
+        sections[section] = sections.get(section, {}) | value if isinstance(value, dict) else value
+    return sections
+
+
 # Sections that break one rule each, and what both `tunelet validate` and the API server then say.
 BROKEN_RULES = [
     ({"model": {"uri": "gs://bucket/model"}}, "uri must be hf://, s3:// or a path"),
@@ -31,4 +59,36 @@ BROKEN_RULES = [
     ({"training": {"warmupRatio": 0.1, "warmupSteps": 0}}, "set at most one of warmupRatio, warmupSteps"),
     ({"checkpoint": {"everySteps": 5, "perEpoch": 2}}, "set at most one of everySeconds, everySteps, perEpoch"),
     ({"output": {"uri": "hf://me/adapter"}}, "uri must be s3:// or a path"),
+    ({"data": {"validation": ["gs://a/b.csv"]}}, "each of validation must be hf://, s3:// or a path"),
+    (
+        {"data": {"validation": ["s3://a/b.csv"], "validationFraction": 0.1}},
+        "set at most one of validation, validationFraction",
+    ),
+    ({"evaluation": {"keepBest": True}}, "evaluation needs data.validation or data.validationFraction"),
+    (
+        {"data": {"validationFraction": 0.1}, "evaluation": {"perEpoch": 1, "everySteps": 1}},
+        "set at most one of perEpoch, everySteps",
+    ),
+    ({"lora": {"initFrom": "gs://a/b"}}, "initFrom must be hf://, s3:// or a path"),
+    ({"method": "full", "lora": {"rank": 4}}, "method: full has no adapter; remove lora, or use method: lora"),
+    (
+        {"model": {"quantization": {"bits": 8, "type": "nf4"}}},
+        "type, doubleQuant, computeDtype and storageDtype apply only to bits: 4",
+    ),
+    ({"graphPrefix": {"embeddings": "gs://a/b.npy"}}, "embeddings must be hf://, s3:// or a path"),
+    (
+        {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "gs://a/b.npy"}},
+        "validationEmbeddings must be hf://, s3:// or a path",
+    ),
+    (
+        {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "/b.npy"}},
+        "graphPrefix.validationEmbeddings needs data.validation",
+    ),
+    ({"parallel": {"deepspeed": {"stage": 3}}}, "deepspeed needs strategy: deepspeed"),
+    ({"parallel": {"strategy": "deepspeed", "deepspeed": {"offloadParams": True}}}, "offloadParams needs stage: 3"),
+    (
+        {"parallel": {"nodes": 3, "processesPerNode": 2, "expertParallel": 4}},
+        "expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",
+    ),
+    *((together(conflict.first.name, conflict.second.name), conflict.rule.message) for conflict in CONFLICTS),
 ]

@@ -64,3 +64,13 @@ def load_strictly(model_dir, folder):
     assert loaded.keys() == stored.keys()
     assert all(loaded[name].equal(tensor) and tensor.any() for name, tensor in stored.items())
     return model
+
+
+def master(checkpoint, name, shape):
+    """A float32 weight of a checkpoint, by torch's own reader."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    state = {f"parameters/{name}": torch.empty(shape)}
+    dcp.load(state, checkpoint_id=checkpoint, no_dist=True)
+    return state[f"parameters/{name}"]

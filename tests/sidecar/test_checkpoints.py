@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tests.kit.parts import until
 from tests.kit.work import claim, save_shard, work_dir
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.stored import StepMetrics
 from tunelet_sidecar.output import Output, encode
-from tunelet_sidecar.prune import obsolete
+from tunelet_sidecar.prune import kept_steps, obsolete
 from tunelet_sidecar.sidecar import Sidecar
 from tunelet_sidecar.storage import open_store
 from tunelet_sidecar.upload import upload_checkpoint
@@ -93,6 +94,29 @@ def test_at_eviction_only_the_newest_checkpoint_is_stored(tmp_path):
     assert (output.steps("checkpoints"), output.steps("exports")) == ({6: True}, {})
 
 
+def history(*eval_losses):
+    figures = {"loss": 1, "grad_norm": 1, "learning_rate": 1, "tokens": 1, "supervised_tokens": 1, "seconds": 1}
+    return [StepMetrics(step=step, eval_loss=loss, **figures) for step, loss in enumerate(eval_losses, 1)]
+
+
+def test_at_eviction_the_best_checkpoint_is_stored_too(tmp_path):
+    best = {"data": {"validationFraction": 0.1}, "evaluation": {"keepBest": True}}
+    work = work_dir(tmp_path / "work", output={"uri": str(tmp_path / "out")}, **best)
+    output, stop = claimed_output(work), threading.Event()
+    work.metrics.write_text("".join(line.model_dump_json() + "\n" for line in history(3, 2, None, 4)))
+    for step in (1, 2, 3, 4):
+        save_shard(work, step)
+    stop.set()
+    Sidecar(work, stop).run()
+    assert output.steps("checkpoints") == {2: True, 4: True}
+
+
+def test_pruning_spares_what_is_best_for_each_checkpoint_that_a_job_may_resume_from():
+    steps = dict.fromkeys(range(1, 6), True)
+    assert kept_steps(steps, 2, history(3, 2, 4, None, 1)) == [2, 4, 5]
+    assert kept_steps(steps, 1, history(3, 2, 4, None, 1)) == [5]
+
+
 def test_saves_are_skipped_only_when_several_large_checkpoints_wait(tmp_path):
     work = work_dir(tmp_path / "work")
     save_shard(work, 1)
@@ -108,7 +132,8 @@ STEPS = st.integers(1, 12)
 
 @given(st.dictionaries(STEPS, st.booleans()), st.sets(STEPS), st.sets(STEPS), st.integers(1, 4))
 def test_pruning_spares_the_newest_checkpoints_and_all_that_is_still_uploading(checkpoints, exports, receipts, keep):
-    pruned = {(folder.split("/")[0], int(folder[-8:])) for folder in obsolete(checkpoints, exports, receipts, keep)}
+    folders = obsolete(checkpoints, exports, receipts, kept_steps(checkpoints, keep))
+    pruned = {(folder.split("/")[0], int(folder[-8:])) for folder in folders}
     complete = sorted(step for step, whole in checkpoints.items() if whole)
     assert [step for step in complete if ("checkpoints", step) not in pruned] == complete[-keep:]
     assert not any(("exports", step) in pruned for step in complete[-keep:])

@@ -5,7 +5,7 @@ import pytest
 
 from tests.kit.manifests import spec_of
 from tunelet_api.reasons import JobError
-from tunelet_sidecar.inputs import fetch_data, fetch_model
+from tunelet_sidecar.inputs import fetch_inputs, fetch_model
 from tunelet_sidecar.storage import open_store
 from tunelet_sidecar.storage import s3 as s3_store
 
@@ -74,7 +74,7 @@ def test_bad_credentials_are_named_and_never_quoted(minio, bucket, monkeypatch, 
 @pytest.mark.parametrize(("name", "reason"), [("absent", "BucketNotFound"), ("no name", "InvalidSpec")])
 def test_a_wrong_bucket_is_named(minio, tmp_path, name, reason):
     with pytest.raises(JobError, match=name) as refusal:
-        fetch_data(spec_of(data={"train": [f"s3://{name}/a.csv"]}, storage={"endpoint": minio}), tmp_path)
+        fetch_inputs(spec_of(data={"train": [f"s3://{name}/a.csv"]}, storage={"endpoint": minio}), tmp_path)
     assert refusal.value.reason == reason
 
 
@@ -91,7 +91,7 @@ def test_a_folder_of_data_gives_its_data_files_in_order(place, tmp_path):
     for key in ("b.csv", "a/1.jsonl", "README.md", "_SUCCESS.json", ".cache/c.csv", "._b.csv"):
         store_at(place).write(key, key.encode())
     uri = place["output"]["uri"]
-    files = fetch_data(spec_of(**place, data={"train": [uri, f"{uri}/b.csv"]}), tmp_path / "downloads")
+    files = fetch_inputs(spec_of(**place, data={"train": [uri, f"{uri}/b.csv"]}), tmp_path / "downloads").train
     names = ["a/1.jsonl", "b.csv", "b.csv"]
     assert [(file.name, file.path.read_text()) for file in files] == [(f"{uri}/{name}", name) for name in names]
 
@@ -111,7 +111,7 @@ def test_a_hub_model_is_pinned_to_its_commit(tmp_path):
     source = fetch_model(spec, tmp_path, None, weights=False)
     assert (source.name, len(source.revision)) == ("distilbert/distilgpt2", 40)
     assert fetch_model(spec, tmp_path, source.revision, weights=False) == source
-    assert [file.path for file in fetch_data(spec, tmp_path)] == [source.folder / "config.json"]
+    assert [file.path for file in fetch_inputs(spec, tmp_path).train] == [source.folder / "config.json"]
 
 
 @pytest.mark.parametrize("uri", ["hf://not/a/name", "/no/such/folder"])

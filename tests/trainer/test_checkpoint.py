@@ -4,9 +4,12 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tunelet_api.reasons import JobError
 from tunelet_trainer import checkpoint
+from tunelet_trainer.span import Span
 
 
 class Call:
@@ -31,11 +34,22 @@ def test_an_index_cannot_run_code(payload, tmp_path):
 def test_an_entry_that_is_no_tensor_is_never_unpickled(tmp_path):
     dcp.save({"parameters/a": Call(os.mkdir, str(tmp_path / "proof"))}, checkpoint_id=tmp_path)
     with pytest.raises(JobError, match="index is refused"):
-        checkpoint.load({"parameters/a": torch.zeros(1)}, tmp_path)
+        checkpoint.load({"parameters/a": Span.whole(torch.zeros(1))}, tmp_path)
     assert not (tmp_path / "proof").exists()
 
 
 def test_a_checkpoint_of_another_shape_is_refused(tmp_path):
-    checkpoint.save({"parameters/a": torch.ones(2)}, tmp_path)
+    checkpoint.save({"parameters/a": Span.whole(torch.ones(2))}, tmp_path)
     with pytest.raises(JobError, match="does not fit this job"):
-        checkpoint.load({"parameters/a": torch.ones(3)}, tmp_path)
+        checkpoint.load({"parameters/a": Span.whole(torch.ones(3))}, tmp_path)
+
+
+@given(st.lists(st.integers(1, 5), max_size=4), st.data())
+def test_any_run_of_a_tensors_values_is_a_few_boxes_of_it(shape, data):
+    whole = torch.arange(torch.Size(shape).numel()).view(shape)
+    start, stop = sorted(data.draw(st.integers(0, whole.numel())) for _ in range(2))
+    boxes = Span(whole.shape, start, whole.flatten()[start:stop]).boxes
+    assert sum(box.numel() for box in boxes.values()) == stop - start
+    assert len(boxes) <= max(1, 2 * len(shape) - 1)
+    for corner, box in boxes.items():
+        assert box.equal(whole[tuple(slice(at, at + size) for at, size in zip(corner, box.shape, strict=True))])

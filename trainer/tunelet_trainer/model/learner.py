@@ -54,6 +54,7 @@ class Learner(nn.Module):
         self.spec, self.device, self.dtype = spec, device, compute_dtype(spec, device)
         experts.check_experts(model, spec)
         self.model = model.requires_grad_(spec.method == "full")
+        routed = experts.plain_experts(self)
         self.adapter = add_adapter(model, spec.lora) if spec.method == "lora" else None
         exported = dict(self.adapter.tensors if self.adapter else model.state_dict(keep_vars=True))
         if prefix_width:
@@ -61,7 +62,6 @@ class Learner(nn.Module):
             exported |= dict(self.get_submodule(PROJECTION).named_parameters(PROJECTION))
 
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
-        routed = experts.plain_experts(self)
         self._places = plan_places({path: t.shape for path, t in tensors.items()}, routed, spec.parallel, rank, device)
         paths = {id(tensor): path for path, tensor in tensors.items()}
         self.trained: dict[str, Trained] = {}
@@ -146,10 +146,8 @@ class Learner(nn.Module):
         if self._weights is None and name is None:
             return
         value = self._value(path, tensor, name).to(self._places[path].device, torch.float32 if name else tensor.dtype)
-        if isinstance(tensor, nn.Parameter):
-            torch.utils.swap_tensors(tensor, nn.Parameter(value, requires_grad=name is not None))
-        else:
-            tensor.data = value
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(value, requires_grad=bool(name)) if is_parameter else value)
 
     def _quantize(self, block: nn.Module, waiting: set[nn.Module]) -> None:
         for path, linear in [(path, module) for path, module in block.named_modules() if module in waiting]:

@@ -1,0 +1,35 @@
+"""The trained model in this process, without a gang."""
+
+import torch
+
+from tests.kit.manifests import spec_of
+from tunelet_sidecar.convert import convert
+from tunelet_trainer import checkpoint
+from tunelet_trainer.model.base import load_base
+from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.model.loss import collate
+from tunelet_trainer.span import Span
+
+CPU = torch.device("cpu")
+
+
+def filled(model_dir, device=CPU, rank=0, **sections):
+    spec = spec_of(**sections)
+    model, weights = load_base(model_dir, spec, device)
+    learner = Learner(model, spec, device=device, rank=rank)
+    learner.draw_from(weights, {})
+    list(learner.fill())
+    return learner
+
+
+def loss_of(learner, examples, packed):
+    return learner(collate(examples, packed, None, CPU))[0]
+
+
+def export(learner, folder, **options):
+    state = {f"parameters/{name}": learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
+    state |= {f"buffers/{name}": learner.get_buffer(path) for name, path in learner.exported_buffers.items()}
+    checkpoint.save({name: Span.whole(tensor) for name, tensor in state.items()}, folder / "checkpoint")
+    learner.describe(folder / "checkpoint", "tiny", None)
+    convert(folder / "checkpoint", folder / "export", **options)
+    return folder / "export"
