@@ -5,9 +5,9 @@ import pytest
 
 from devcluster import DevclusterError
 from tests.kit.manifests import BROKEN_RULES, manifest
+from tests.kit.parts import CHECKOUT
 from tunelet_api.spec import CLUSTER_RULES, FineTuneJob
 from tunelet_cli.manifest import load_job
-from tests.kit.parts import CHECKOUT
 
 pytestmark = pytest.mark.cluster
 

@@ -70,5 +70,5 @@ def test_every_checkpoint_gets_an_export_that_loads(trained, tiny_model):
 def test_the_model_cards_code_runs(trained, monkeypatch, capsys):
     final = trained(1, 1, True, False) / "final"
     monkeypatch.chdir(final)
-    exec((final / "README.md").read_text().split("```")[1].removeprefix("python"), {})
+    exec(results.card_code(final), {})
     assert capsys.readouterr().out.strip()

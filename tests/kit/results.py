@@ -19,6 +19,10 @@ def all_tensors(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
+def card_code(folder):
+    return (folder / "README.md").read_text().split("```")[1].removeprefix("python")
+
+
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 

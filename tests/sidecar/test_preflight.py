@@ -42,7 +42,7 @@ def test_settings_that_do_not_fit_the_model_are_refused(family, sections, messag
 
 def test_the_job_says_that_fused_experts_stay_unquantized(tiny_data, tmp_path, caplog):
     work = gang.staged(tmp_path, tiny.save_model(tmp_path / "model", "mixtral"), tiny_data, model={"quantization": {}})
-    assert work.report().notices == ["The routed experts, 64% of the weights, are fused and stay unquantized"]
+    assert work.report().notices == ["The routed experts, 68% of the weights, are fused and stay unquantized"]
     assert work.report().notices[0] in caplog.text
 
 

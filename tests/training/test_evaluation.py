@@ -57,7 +57,10 @@ def test_final_is_the_best_step_which_pruning_spares(out):
 
 def test_loss_and_exact_match_are_those_of_plain_generation(out):
     tokenizer, shares = tiny.tokenizer(), []
-    for folder, line in ((out / "final", best_of(out)), (out / "exports/step-00000042", results.metrics(out / "final")[-1])):
+    for folder, line in (
+        (out / "final", best_of(out)),
+        (out / "exports/step-00000042", results.metrics(out / "final")[-1]),
+    ):
         model, right = reference.base(folder), 0
         assert line["evalLoss"] == pytest.approx(model(**reference.inputs(model, VALIDATION)).loss.item(), rel=1e-4)
         for *turns, answer in VALIDATION:
@@ -78,6 +81,6 @@ def test_a_stop_just_before_the_best_evaluation_does_not_lose_it(run, out, tmp_p
 
 
 def test_the_card_of_a_whole_model_runs(out, monkeypatch, capsys):
-    monkeypatch.chdir(out / "final")
-    exec((out / "final/README.md").read_text().split("```")[1].removeprefix("python"), {})
-    assert capsys.readouterr().out.strip()
+    monkeypatch.chdir(out / "exports/step-00000042")
+    exec(results.card_code(out / "exports/step-00000042").replace("'...'", "'a'"), {})
+    assert capsys.readouterr().out == "a\n"

@@ -81,4 +81,4 @@ def test_an_answer_that_only_the_vector_holds_is_learned_with_the_prefix_and_not
     model, question = load_with_prefix(final), [{"role": "user", "content": "?"}]
     assert [model.generate(table[row], question, eos_token_id=2) for row in range(240, 248)] == list("abcdabcd")
     monkeypatch.chdir(final)
-    exec((final / "README.md").read_text().split("```")[1].removeprefix("python"), {})
+    exec(results.card_code(final), {})

@@ -41,7 +41,8 @@ def test_lora_on_a_familys_divided_experts(family, saved, tiny_data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [*((family, "fsdp+ep2") for family in tiny.MIXTURES), ("granitemoe", "zero3"), ("gpt2", "zero1")]
+    ("family", "name"),
+    [*((family, "fsdp+ep2") for family in tiny.MIXTURES), ("granitemoe", "zero3"), ("gpt2", "zero1")],
 )
 def test_full_fine_tuning(family, name, saved, tiny_data, tmp_path):
     final = gang.train(tmp_path, saved(family), tiny_data, method="full", parallel=layout(name, 2)) / "final"
@@ -60,7 +61,11 @@ OPTIONS = {
     "DoRA with its biases": ({"dora": True, "bias": "loraOnly"}, {"use_dora": True, "bias": "lora_only"}),
     "whole modules and all biases": (
         {"targets": ["v_proj"], "modulesToSave": ["embed_tokens", "lm_head", "input_layernorm"], "bias": "all"},
-        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"], "bias": "all"},
+        {
+            "target_modules": ["v_proj"],
+            "modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"],
+            "bias": "all",
+        },
     ),
 }
 
@@ -95,12 +100,19 @@ def test_qlora(quantization, name, lora, tiny_model, tiny_data, tmp_path, monkey
     )
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # That kernel is for inference.
     base = reference.base(tiny_model, quantization_config=config, device_map="cpu")
-    plain = reference.adapted(base, tmp_path / "start", use_dora=bool(lora))
+    plain = reference.adapted(base, tmp_path / "start", use_dora=bool(lora)).train()  # bitsandbytes looks at that.
     sections = {"model": {"quantization": quantization}, "parallel": layout(name, 2)}
     final = assert_as_peft(tmp_path, tiny_model, tiny_data, plain, lora, **sections)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(final)
-        exec((final / "README.md").read_text().split("```")[1].removeprefix("python").replace("=128", "=2"), {})
+    monkeypatch.chdir(final)
+    exec(results.card_code(final).replace("=128", "=2"), {})
+
+
+def test_zero_3_trains_experts_whose_input_needs_no_gradient(saved, tiny_data, tmp_path):
+    stacks, late = ["experts.gate_up_proj", "experts.down_proj"], ["1.self_attn.q_proj"]
+    options = {"target_modules": late, "target_parameters": stacks}
+    plain = reference.adapted(reference.base(saved("mixtral")), tmp_path / "start", **options)
+    lora = {"targets": late, "experts": True}
+    assert_as_peft(tmp_path, saved("mixtral"), tiny_data, plain, lora, parallel=layout("zero3", 2))
 
 
 def test_gradients_flow_through_experts_on_the_cpu(saved, tiny_data, tmp_path):

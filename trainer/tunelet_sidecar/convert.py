@@ -72,7 +72,7 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path, limit: in
             held = 0
         shard[name], held, total = tensor, held + tensor.nbytes, total + tensor.nbytes
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05d}-of-{len(contents):05d}.safetensors"
         (folder / f"shard-{number}").rename(folder / file)

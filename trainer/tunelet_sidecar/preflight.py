@@ -36,11 +36,14 @@ def preflight(spec: Spec, model_dir: Path, inputs: Inputs, prefix_width: int | N
         save_file(given, first_values)
     notices = learner.adapter.notices if learner.adapter else []
     if spec.model.quantization and (experts := fused_experts(learner.model)):
-        routed = sum(parameter.numel() for module in experts.values() for parameter in module.parameters())
-        share = routed / sum(parameter.numel() for parameter in learner.parameters())
+        share = sum(map(_frozen_values, experts.values())) / _frozen_values(learner)
         notices.insert(0, f"The routed experts, {share:.0%} of the weights, are fused and stay unquantized")
     # They share a pod's termination message with its failure.
     return [notice.encode("ascii", "backslashreplace").decode()[:200] for notice in notices]
+
+
+def _frozen_values(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad)
 
 
 @contextmanager

@@ -151,9 +151,7 @@ def save(state: dict[str, Span], folder: Path) -> None:
 def _load(state: dict[str, Span], reader: _Reader) -> None:
     reader.read_metadata()  # torch's load would swallow the reason for a refusal.
     try:
-        state_dict_loader.load(
-            state, storage_reader=reader, planner=_SpanLoader(), no_dist=True
-        )
+        state_dict_loader.load(state, storage_reader=reader, planner=_SpanLoader(), no_dist=True)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint does not fit this job: {cause}") from error

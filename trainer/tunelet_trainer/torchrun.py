@@ -6,7 +6,7 @@ import sys
 
 import torch
 from torch.distributed import run
-from torch.distributed.elastic.agent.server import SimpleElasticAgent
+from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

@@ -1,6 +1,7 @@
 """The table of graph embeddings. It is mapped, not read: only the rows that the data names are touched."""
 
 import pickle
+import zipfile
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -26,7 +27,7 @@ def _load(file: DataFile) -> Any:
     if suffix in (".pt", ".pth"):
         import torch
 
-        return torch.load(file.path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(file.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file.path))
     raise _refusal(file.name, "the name must end in .safetensors, .npy or .pt")
 
 

@@ -36,7 +36,7 @@ def _per_example(
         value = pad(value, (0, query.shape[-1] - width))
     lengths = options.get("example_lengths") or [query.shape[2]]
     examples = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [_attend(*example, options.get("scaling"), options.get("sliding_window")) for example in examples]
+    outputs = [_attend(q, k, v, options.get("scaling"), options.get("sliding_window")) for q, k, v in examples]
     return torch.cat([output[..., :width].transpose(1, 2) for output in outputs], dim=1), None
 
 

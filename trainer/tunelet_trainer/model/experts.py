@@ -89,7 +89,7 @@ def take_over(experts: nn.Module, scales: dict[str, float], dtype: torch.dtype, 
         order, counts = choices.argsort(stable=True), choices.bincount(minlength=count)
         rows = hidden_states[order // top_k_index.shape[1]].to(dtype)
         outputs = route(compute, rows, counts) if route else compute(rows, counts)
-        weighted = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        weighted = outputs[order.argsort()].view(*top_k_index.shape, -1) * top_k_weights[..., None]
         return weighted.sum(1).to(hidden_states.dtype)
 
     experts.forward = forward

@@ -46,7 +46,8 @@ def _by_full_name(pattern: Mapping[str, int], names: list[str]) -> dict[str, int
 
 
 def _saved_modules(model: PreTrainedModel, ends: list[str]) -> list[str]:
-    saved, large = [], {*layers_of(model).values(), *fused_experts(model).values()}
+    saved: list[str] = []
+    large = {*layers_of(model).values(), *fused_experts(model).values()}
     for end in ends:
         found = {name: module for name, module in model.named_modules() if _ends_with(name, end)}
         if not any(list(module.parameters()) for module in found.values()):

@@ -28,5 +28,5 @@ def from_peft(name: str, tensor: Tensor, experts: int) -> Tensor:
     if not _FACTOR.fullmatch(name):
         return tensor
     if name.endswith("A"):
-        return tensor.unflatten(0, (experts, -1))
-    return tensor.unflatten(1, (-1, experts)).permute(2, 0, 1).contiguous()
+        return tensor.reshape(experts, -1, tensor.shape[1])
+    return tensor.reshape(len(tensor), -1, experts).permute(2, 0, 1).contiguous()

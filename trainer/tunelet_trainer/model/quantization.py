@@ -41,5 +41,5 @@ def quantized(linear: nn.Linear, settings: Quantization, dtype: torch.dtype) -> 
         layer = bnb.Linear4bit(inputs, outputs, bias=False, compute_dtype=compute, device="meta", **form)
         layer.weight = bnb.Params4bit(weight, requires_grad=False, module=layer, **form).to(weight.device)
     layer.bias = linear.bias
-    # It stays in training mode: otherwise it repacks its weight, on some CPUs, into a form that has no gradient.
+    # It stays in training mode: otherwise, on a CPU, it takes kernels that are meant for inference.
     return layer

@@ -139,7 +139,7 @@ def _open(folder: Path) -> dict[str, Any]:
     names = {_SINGLE}
     if not (folder / _SINGLE).exists():
         names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    files = [safe_open(folder / inside_folder(name), "pt", backend="pread") for name in sorted(names)]
+    files: list[Any] = [safe_open(folder / inside_folder(name), "pt", backend="pread") for name in sorted(names)]
     return {key: file for file in files for key in file.offset_keys()}
 
 

@@ -1,5 +1,6 @@
 """Expert parallelism: tokens travel to the process that holds their expert, and back, by all-to-all."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(gradient, *context.way_back), None, None, None
+        return _exchange(gradient, *context.way_back), None, None, None
+
+
+_exchange: Callable[..., Tensor] = _Exchange.apply
 
 
 def all_to_all(group: dist.ProcessGroup, compute: Compute, rows: Tensor, counts: Tensor) -> Tensor:
@@ -30,6 +34,5 @@ def all_to_all(group: dist.ProcessGroup, compute: Compute, rows: Tensor, counts:
     sent, received = torch.stack([counts.view_as(incoming).sum(1), incoming.sum(1)]).tolist()
     own_experts = torch.arange(incoming.shape[1], device=counts.device).repeat(group.size())
     order = own_experts.repeat_interleave(incoming.flatten(), output_size=sum(received)).argsort(stable=True)
-    outputs = compute(_Exchange.apply(rows, sent, received, group)[order], incoming.sum(0))
-    returned: Tensor = _Exchange.apply(outputs[order.argsort()], received, sent, group)
-    return returned
+    outputs = compute(_exchange(rows, sent, received, group)[order], incoming.sum(0))
+    return _exchange(outputs[order.argsort()], received, sent, group)

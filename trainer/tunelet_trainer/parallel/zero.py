@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO. Its partitions are shown to the checkpoint as spans, so nothing is gathered to save or to load."""
 
 import logging
+import warnings
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ def engine_config(spec: Spec, bfloat16: bool) -> dict[str, Any]:
             # The defaults would take 2 GB each, however small the adapter.
             "reduce_bucket_size": 2**25,
             "allgather_bucket_size": 2**25,
+            # DeepSpeed treats some MoE blocks as leaves, and loses a leaf's gradients if its input needs none.
+            "leaf_module": {"classes": []},
             "offload_optimizer": {"device": "cpu" if settings.offload_optimizer else "none"},
             "offload_param": {"device": "cpu" if settings.offload_params else "none"},
         },
@@ -51,6 +54,7 @@ def _start_deepspeed(config: dict[str, Any], gang: Gang) -> Any:
     import deepspeed
 
     deepspeed.logger.setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
     # It serves inference alone, and would be compiled here.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if gang.device.type == "cuda" else "gloo", verbose=False)
@@ -73,8 +77,6 @@ class Zero:
                 parameter.data = parameter.data.bfloat16()
             if self._divided:
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
-                if block is not learner:  # Gathered as one, since DoRA and others use weights of their submodules.
-                    deepspeed.utils.set_z3_leaf_module(block, True)
         self._parameters = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
         self._adamw = adamw(self._parameters, learner, learner.spec.training)
         self._engine, self._zero, *_ = deepspeed.initialize(model=learner, optimizer=self._adamw, config=config)
