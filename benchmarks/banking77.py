@@ -16,6 +16,7 @@ from typing import Any
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.local import manifest
 from devcluster.installation import BUCKET, STORAGE, Installation
 from devcluster.target import tunelet_on_a_cluster
 
@@ -39,9 +40,7 @@ def train(site: Installation, train_file: Path, steps: int, target: Path) -> dic
         "storage": STORAGE,
     }
     started = time.monotonic()
-    site.client.apply(
-        {"apiVersion": "tunelet.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
-    )
+    site.client.apply(manifest(name, spec))
     site.client.kubectl("wait", "--for=condition=Finished", f"ftj/{name}", "--timeout=4h")
     seconds, status = time.monotonic() - started, site.client.get("ftj", name)["status"]
     if status["phase"] != "Succeeded":

@@ -1,4 +1,4 @@
-"""Writes the files that follow from `tunelet_api`: the CRD, the spec reference and the table of reasons."""
+"""Writes the files that follow from `tunelet_api`: the CRD, the spec reference and two tables in the docs."""
 
 import io
 import json
@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 
 from tunelet_api.crd import Schema, crd, spec_schema, status_schema
 from tunelet_api.reasons import Reason
+from tunelet_api.spec.combinations import CONFLICTS
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Generated from api/tunelet_api by `make generate`."
@@ -46,19 +47,22 @@ def reference() -> str:
     return "\n".join(lines) + "\n"
 
 
-def failure_modes() -> str:
-    prose = (ROOT / "docs/failure-modes.md").read_text(encoding="utf-8").partition(TABLE_MARK)[0]
-    rows = [f"| `{reason}` | {reason.retry.value} | {reason.fix} |\n" for reason in Reason]
-    return "".join([prose, TABLE_MARK, "\n| reason | the job | advice in the message |\n|---|---|---|\n", *rows])
+def _ending_in_table(page: str, head: list[str], rows: list[list[str]]) -> dict[Path, str]:
+    prose = (ROOT / page).read_text(encoding="utf-8").partition(TABLE_MARK)[0]
+    first, *others = (f"| {' | '.join(cells)} |\n" for cells in (head, *rows))
+    return {ROOT / page: "".join([prose, TABLE_MARK, "\n", first, "|---" * len(head), "|\n", *others])}
 
 
 def generated() -> dict[Path, str]:
     name = "finetunejobs.tunelet.dev.yaml"
+    reasons = [[f"`{reason}`", reason.retry.value, reason.fix] for reason in Reason]
+    conflicts = [[f"`{c.first.name}`", f"`{c.second.name}`", c.why, c.instead] for c in CONFLICTS]
     return {
         ROOT / "crds" / name: crd_yaml(),
         ROOT / "charts/tunelet/files" / name: crd_yaml(),  # Helm reads nothing outside the chart.
         ROOT / "docs/reference.md": reference(),
-        ROOT / "docs/failure-modes.md": failure_modes(),
+        **_ending_in_table("docs/failure-modes.md", ["reason", "the job", "advice in the message"], reasons),
+        **_ending_in_table("docs/layouts.md", ["this", "with this", "why", "instead"], conflicts),
     }
 
 

@@ -6,6 +6,7 @@ from tests.kit.manifests import spec_of
 from tunelet_sidecar.convert import convert
 from tunelet_trainer import checkpoint
 from tunelet_trainer.model.base import load_base
+from tunelet_trainer.model.filling import Filling
 from tunelet_trainer.model.learner import Learner
 from tunelet_trainer.model.loss import collate
 from tunelet_trainer.span import Span
@@ -17,8 +18,7 @@ def filled(model_dir, device=CPU, rank=0, **sections):
     spec = spec_of(**sections)
     model, weights = load_base(model_dir, spec, device)
     learner = Learner(model, spec, device=device, rank=rank)
-    learner.draw_from(weights, {})
-    list(learner.fill())
+    list(Filling(learner, weights, {}).blocks())
     return learner
 
 

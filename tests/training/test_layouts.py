@@ -1,5 +1,8 @@
 """Every layout against one process, on a model with latent attention, shared experts, and experts that get no token."""
 
+import gc
+import weakref
+from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
@@ -7,6 +10,8 @@ import torch
 
 from tests.kit import gang, reference, results, tiny
 from tests.kit.gang import TRAINING, layout
+from tunelet_api.reasons import JobError
+from tunelet_trainer.stepper import Stepper
 
 pytestmark = pytest.mark.slow
 
@@ -84,3 +89,39 @@ def test_a_checkpoint_resumes_under_any_other_layout(run, assert_as_alone, metho
         final = run(tmp_path, method, parallel=layout(name, processes), before=partial(gang.stop_after, step))
         assert not final.exists()
     assert_as_alone(run(tmp_path, method, parallel=layout(*journey[-1])), method)
+
+
+def fail_if_whole_weights_outlive_their_layer():
+    """In a worker: notes the memory of each weight as its module runs, and looks after the forward pass."""
+    used, score = [], Stepper._score
+
+    def note(module, _inputs, _output):
+        if ".layers." in names.get(module, ""):
+            matrices = (p for p in module.parameters(recurse=False) if not p.requires_grad and p.numel() > 200)
+            used.extend(weakref.ref(matrix.untyped_storage()) for matrix in matrices)
+
+    def watched(stepper, examples):
+        names.update({module: name for name, module in stepper.learner.named_modules()})
+        used.clear()
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            scores = score(stepper, examples)
+        gc.collect()
+        kept = [storage for reference in used if (storage := reference()) is not None and storage.nbytes()]
+        assert used
+        assert not kept, f"{len(kept)} of {len(used)} gathered weights are kept"
+        return scores
+
+    names, Stepper._score = {}, watched
+
+
+@pytest.mark.parametrize("name", ["zero3", "fsdp", "ddp"])
+def test_gathered_experts_and_4_bit_weights_are_not_kept_for_the_backward_pass(name, saved, tiny_data, tmp_path):
+    parallel = layout(name, 2)
+    if name == "zero3":  # By default it may keep a billion values for their next use.
+        parallel["deepspeed"]["config"]["zero_optimization"] |= {
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": 0,
+        }
+    sections = {"model": {"quantization": {}}, "parallel": parallel, "training": TRAINING | {"maxSteps": 2}}
+    with pytest.raises(JobError, match="are kept") if name == "ddp" else nullcontext():
+        gang.train(tmp_path, saved("mixtral"), tiny_data, before=fail_if_whole_weights_outlive_their_layer, **sections)

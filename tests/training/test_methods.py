@@ -126,7 +126,8 @@ def test_gradients_flow_through_experts_on_the_cpu(saved, tiny_data, tmp_path):
     ("dtype", "method", "name"),
     [
         *(("bfloat16", method, name) for method in ("lora", "full") for name in ("zero3", "fsdp+ep2")),
-        ("bfloat16", "full", "zero2"),
+        ("bfloat16", "full", "zero1"),
+        ("bfloat16", "full", "zero2+offload"),
         ("float16", "full", "fsdp"),
         ("float16", "lora", "ddp"),
     ],

@@ -30,13 +30,11 @@ def convert(checkpoint: Path, target: Path, shard_bytes: int = SHARD_BYTES) -> N
     projection = [name for name in stored.names if name.startswith(f"{PROJECTION}.")]
     names = [name for name in stored.names if name not in projection]
     if projection:
-        _save(
-            {n.removeprefix(f"{PROJECTION}."): t for n, t in stored.read(projection).items()}, target / PROJECTION_FILE
-        )
+        _save({n.removeprefix(f"{PROJECTION}."): stored.read(n) for n in projection}, target / PROJECTION_FILE)
     if (checkpoint / ADAPTER_CONFIG).exists():
         shutil.copyfile(checkpoint / ADAPTER_CONFIG, target / ADAPTER_CONFIG)
         _save(
-            {peft_name(name): to_peft(name, tensor) for name, tensor in stored.read(names).items()},
+            {peft_name(name): to_peft(name, stored.read(name)) for name in names},
             target / ADAPTER_WEIGHTS,
         )
     else:
@@ -51,7 +49,7 @@ def _as_published(stored: StoredTensors, names: list[str], folder: Path) -> Iter
     dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
     # Weights that one stored tensor joins, such as query, key and value, have the same grandparent.
     for _, siblings in groupby(sorted(names, key=dot_natural_key), key=lambda name: name.rsplit(".", 2)[0]):
-        tensors = {name: stored.read([name])[name].to(dtypes[name]) for name in siblings}
+        tensors = {name: stored.read(name).to(dtypes[name]) for name in siblings}
         for name, tensor in revert_weight_conversion(model, tensors).items():
             yield name, tensor.contiguous().clone() if tensor._is_view() else tensor.contiguous()
 

@@ -6,7 +6,6 @@ position in the data and in the schedule too, is the folder's name.
 
 import pickle
 import warnings
-from collections.abc import Iterable
 from enum import EnumType
 from functools import cached_property
 from pathlib import Path
@@ -171,8 +170,8 @@ class StoredTensors:
         self._keys = {full.partition("/")[2]: full for full in self._entries if full.startswith((PARAMETERS, BUFFERS))}
         self.names = list(self._keys)
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        entries = {name: self._entries[self._keys[name]] for name in names}
-        tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
-        _load({self._keys[name]: Span.whole(tensor) for name, tensor in tensors.items()}, self._reader)
-        return tensors
+    def read(self, name: str) -> Tensor:
+        entry = self._entries[self._keys[name]]
+        tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
+        _load({self._keys[name]: Span.whole(tensor)}, self._reader)
+        return tensor

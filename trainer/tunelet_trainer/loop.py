@@ -40,8 +40,11 @@ class Trainer:
             best = best_of([best, metrics] if best else [metrics])
             due = checkpoint_due(step, self.epoch_steps, time.monotonic() - saved_at, self.spec.checkpoint)
             stop, due, lagging = self.gang.anyone(work.stop_file.exists(), due, self._uploads_lag())
-            needed = stop or step == self.total or (self.spec.evaluation.keep_best and best is metrics)
-            if needed or (due and not lagging):
+            to_keep = self.spec.evaluation.keep_best and best is metrics
+            while to_keep and lagging and not stop:  # It cannot be skipped, and the disk is not endless.
+                time.sleep(1)
+                stop, lagging = self.gang.anyone(work.stop_file.exists(), self._uploads_lag())
+            if stop or step == self.total or to_keep or (due and not lagging):
                 self._save(step)
                 saved_at = time.monotonic()
             if stop:

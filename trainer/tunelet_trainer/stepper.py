@@ -13,6 +13,7 @@ from tunelet_trainer.data.chat import Example
 from tunelet_trainer.data.examples import Examples
 from tunelet_trainer.evaluation import evaluate
 from tunelet_trainer.model.base import load_base
+from tunelet_trainer.model.filling import Filling
 from tunelet_trainer.model.first_values import seed_from
 from tunelet_trainer.model.learner import Learner
 from tunelet_trainer.model.loss import collate, packing_is_safe
@@ -26,7 +27,7 @@ from tunelet_trainer.process import log
 from tunelet_trainer.span import Span
 from tunelet_trainer.workdir import WorkDir
 
-_STRATEGIES: dict[str, Callable[[Learner, Gang], Strategy]] = {"ddp": ddp, "deepspeed": Zero, "fsdp": fsdp}
+_STRATEGIES: dict[str, Callable[[Filling, Gang], Strategy]] = {"ddp": ddp, "deepspeed": Zero, "fsdp": fsdp}
 _MICRO_BATCH_TOKENS = {"cuda": 4096, "cpu": 512}
 
 
@@ -35,8 +36,8 @@ def build(work: WorkDir, gang: Gang) -> tuple[Learner, Strategy]:
     model, weights = load_base(staged.model_dir, spec, gang.device)
     route = partial(all_to_all, gang.all_experts) if gang.all_experts else None
     learner = Learner(model, spec, staged.prefix_width, gang.device, gang.rank, route)
-    learner.draw_from(weights, load_file(work.first_values) if work.first_values.exists() else {})
-    return learner, _STRATEGIES[spec.parallel.strategy](learner, gang)
+    filling = Filling(learner, weights, load_file(work.first_values) if work.first_values.exists() else {})
+    return learner, _STRATEGIES[spec.parallel.strategy](filling, gang)
 
 
 class Stepper:
@@ -49,6 +50,9 @@ class Stepper:
             self._packed = False
         if work.staged.resume_step:
             checkpoint.load(self._strategy.state(), work.resume)
+            gang.anyone(False)  # Once all have read them, the shards make room for the next checkpoint's.
+            for shard in work.resume.glob("*.distcp") if gang.leads_pod else ():
+                shard.unlink()
         self._strategy.resume_at(work.staged.resume_step)
 
     def _probe(self, examples: list[Example]) -> None:

@@ -29,7 +29,6 @@ _TUNING = (
 HARMLESS = (
     *(f"zero_optimization.{key}" for key in _TUNING),
     "comms_logger",
-    "communication_data_type",
     "dump_state",
     "memory_breakdown",
     "steps_per_print",
@@ -65,7 +64,8 @@ def _decided(spec: Any) -> dict[str, tuple[str, list[Any]]]:
     """For each key that the spec decides: by which field, and the values that agree."""
     deepspeed, training, dtype = spec.parallel.deepspeed, spec.training, spec.model.dtype
     return {
-        "bf16.enabled": ("model.dtype", [dtype == "bfloat16"] if dtype != "auto" else []),
+        "bf16.enabled": ("model.dtype (set that instead)", [dtype == "bfloat16"] if dtype != "auto" else []),
+        "communication_data_type": ("the gradients' type, fp32", ["fp32"]),
         "gradient_clipping": ("training.maxGradNorm", [training.max_grad_norm]),
         "optimizer.type": ("the optimizer, AdamW", ["AdamW", "adamw"]),
         "optimizer.params.betas": ("the optimizer's betas, 0.9 and 0.999", [[0.9, 0.999]]),

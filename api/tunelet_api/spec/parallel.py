@@ -49,6 +49,8 @@ class Parallel(Section):
             "deepspeed needs strategy: deepspeed",
         ),
         Rule(
+            # The API server tries each rule on the section's default, before the fields' own are filled in.
+            "!has(self.expertParallel) || "
             "self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0",
             lambda parallel: parallel.nodes * (parallel.processes_per_node or 1) % parallel.expert_parallel == 0,
             "expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",

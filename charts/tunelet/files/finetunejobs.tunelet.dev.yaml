@@ -672,7 +672,7 @@ spec:
                 x-kubernetes-validations:
                 - rule: "!has(self.deepspeed) || self.strategy == 'deepspeed'"
                   message: 'deepspeed needs strategy: deepspeed'
-                - rule: 'self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0'
+                - rule: '!has(self.expertParallel) || self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0'
                   message: expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs
               output:
                 properties:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -207,3 +209,27 @@ def test_a_full_export_is_in_shards_under_the_names_that_the_family_is_published
     assert all(len(shard) == 1 or sum(tensor.nbytes for tensor in shard.values()) <= 40_000 for shard in shards)
     joined = {name: tensor for shard in shards for name, tensor in shard.items()}
     torch.testing.assert_close(joined, load_file(tmp_path / "base/model.safetensors"), rtol=0, atol=0)
+
+
+def test_weights_that_are_stored_apart_are_not_tied_whatever_the_configuration_says(tmp_path):
+    base = tiny.save_model(tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    exported = AutoModelForCausalLM.from_pretrained(export(filled(base, method="full"), tmp_path))
+    torch.testing.assert_close(exported.state_dict(), AutoModelForCausalLM.from_pretrained(base).state_dict())
+    assert not exported.lm_head.weight.equal(exported.model.embed_tokens.weight)
+
+
+@pytest.mark.parametrize("sections", [{}, {"method": "full"}, {"lora": {"modulesToSave": ["gate"]}}])
+def test_deepseeks_router_stays_float32_under_mixed_precision(sections, tmp_path):
+    learner, seen = learner_of(tmp_path, "deepseek_v3", model={"dtype": "bfloat16"}, **sections), []
+    learner.model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, given: seen.append(given[2].dtype))
+    loss_of(learner, examples(), packed=True).backward()
+    assert seen == [torch.float32]
+
+
+def test_4_bit_layers_multiply_in_their_own_type(tiny_model):
+    def loss(**quantization):
+        return loss_of(filled(tiny_model, model={"dtype": "bfloat16", "quantization": quantization}), examples(), True)
+
+    assert loss() == loss(computeDtype="bfloat16") != loss(computeDtype="float32")

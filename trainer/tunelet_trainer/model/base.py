@@ -109,10 +109,14 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
+def recompute(module: nn.Module) -> None:
+    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
 def recompute_activations(model: PreTrainedModel) -> None:
     """transformers' own switch works only in training mode, where some models' layers apply dropout."""
     layers = layers_of(model)
     if not layers:
         raise JobError(Reason.INVALID_SPEC, f"{type(model).__name__} does not support training.gradientCheckpointing")
     for layer in layers.values():
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        recompute(layer)

@@ -6,6 +6,7 @@ update to a copy of it in every pass, which costs that memory and, in bfloat16, 
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -93,3 +94,17 @@ def take_over(experts: nn.Module, scales: dict[str, float], dtype: torch.dtype, 
         return weighted.sum(1).to(hidden_states.dtype)
 
     experts.forward = forward
+
+
+def spare_router(block: nn.Module) -> None:
+    """Takes the router out of autocast, which would undo the float32 that DeepSeek's asks for, and so change routes."""
+    router: Any = getattr(block, "gate", getattr(block, "router", None))
+    if not hasattr(router, "weight"):
+        return
+    routing = router.forward
+
+    def forward(hidden_states: Tensor, *others: object, **options: object) -> object:
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            return routing(hidden_states.to(router.weight.dtype), *others, **options)
+
+    router.forward = forward

@@ -1,8 +1,11 @@
 """Swaps loaded linear layers for those of bitsandbytes, in the layers and formats that transformers would."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from peft.utils import ModulesToSaveWrapper
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -21,7 +24,36 @@ def quantizable(model: PreTrainedModel) -> set[nn.Module]:
     }
 
 
-def quantized(linear: nn.Linear, settings: Quantization, dtype: torch.dtype) -> nn.Module:
+class _FourBitProduct(torch.autograd.Function):
+    """bitsandbytes' own keeps the weight for the backward pass, and under ZeRO-3 that is the gathered one."""
+
+    @staticmethod
+    def forward(context: Any, layer: Any, inputs: Tensor) -> Tensor:
+        context.layer = layer
+        with torch.autocast(inputs.device.type, enabled=False):  # It would override `computeDtype`.
+            outputs: Tensor = type(layer).forward(layer, inputs)
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        from bitsandbytes.functional import dequantize_4bit
+
+        layer, dtype = context.layer, context.layer.compute_dtype
+        weight = dequantize_4bit(layer.weight.data, layer.quant_state)
+        return None, (gradient.to(dtype) @ weight.to(dtype)).to(gradient.dtype)
+
+
+def quantize_in(block: nn.Module, waiting: set[nn.Module], settings: Quantization, dtype: torch.dtype) -> None:
+    """Takes the layers that it replaces out of `waiting`."""
+    for path in [path for path, module in block.named_modules() if module in waiting]:
+        waiting.remove(linear := block.get_submodule(path))
+        block.set_submodule(path, _quantized(linear, settings, dtype))
+        if isinstance(linear, Conv1D) and path.endswith(".base_layer"):  # The new weight is not transposed.
+            for module in block.get_submodule(path.removesuffix(".base_layer")).modules():
+                setattr(module, "fan_in_fan_out", False)  # noqa: B010
+
+
+def _quantized(linear: Any, settings: Quantization, dtype: torch.dtype) -> nn.Module:
     from bitsandbytes import nn as bnb
 
     weight = (linear.weight.T if isinstance(linear, Conv1D) else linear.weight).detach().contiguous()
@@ -40,6 +72,7 @@ def quantized(linear: nn.Linear, settings: Quantization, dtype: torch.dtype) -> 
         compute = getattr(torch, settings.compute_dtype) if settings.compute_dtype else dtype
         layer = bnb.Linear4bit(inputs, outputs, bias=False, compute_dtype=compute, device="meta", **form)
         layer.weight = bnb.Params4bit(weight, requires_grad=False, module=layer, **form).to(weight.device)
+        layer.forward = partial(_FourBitProduct.apply, layer)
     layer.bias = linear.bias
     # It stays in training mode: otherwise, on a CPU, it takes kernels that are meant for inference.
     return layer

@@ -71,6 +71,7 @@ class StoredWeights:
         self._recipes: dict[str, _Recipe] = {}
         self.unused: list[str] = []
         self._sort_keys(wanted)
+        self._untie_if_stored_apart(wanted)
         # Of tied weights, a file holds either.
         by_tensor = {id(wanted[name]): recipe for name, recipe in self._recipes.items() if not recipe.converter}
         self._recipes = {n: by_tensor[id(t)] for n, t in wanted.items() if id(t) in by_tensor} | self._recipes
@@ -96,6 +97,19 @@ class StoredWeights:
             if recipe.converter:  # One stored tensor may hold several weights.
                 first, *others = recipe.converter.target_patterns
                 self._recipes |= {name.replace(first, other): recipe for other in others}
+
+    def _untie_if_stored_apart(self, wanted: dict[str, Tensor]) -> None:
+        """As transformers does, whatever config.json says. Merging an adapter with its own head makes such files."""
+        for name, source in self._model.all_tied_weights_keys.items():
+            if (
+                name in self
+                and source in self
+                and not self.read(name, torch.float).equal(self.read(source, torch.float))
+            ):
+                owner, _, attribute = name.rpartition(".")
+                wanted[name] = torch.nn.Parameter(torch.empty_like(wanted[name]))
+                setattr(self._model.get_submodule(owner), attribute, wanted[name])
+                self._model.config.tie_word_embeddings = False
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes

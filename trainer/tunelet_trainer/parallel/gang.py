@@ -15,7 +15,8 @@ _PATIENCE = timedelta(minutes=30)
 
 def is_lost_contact(error: Exception) -> bool:
     """For the exchanges within a pass, which FSDP, DeepSpeed and the experts make among other work."""
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
+    signs = ("gloo/transport", "ncclRemoteError")
+    return isinstance(error, dist.DistNetworkError) or any(sign in str(error) for sign in signs)
 
 
 def peer_lost(error: Exception) -> JobError:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tunelet_trainer.checkpoint import MOMENTS, PARAMETERS, key
+from tunelet_trainer.model.filling import Filling
 from tunelet_trainer.model.learner import Learner
 from tunelet_trainer.model.loss import MicroBatch
 from tunelet_trainer.parallel.gang import Gang
@@ -22,9 +23,9 @@ from tunelet_trainer.span import Span
 _STEPS_TO_RAISE_SCALE = 200
 
 
-def ddp(learner: Learner, gang: Gang) -> Strategy:
-    list(learner.fill())
-    return Native(learner, gang)
+def ddp(filling: Filling, gang: Gang) -> Strategy:
+    list(filling.blocks())
+    return Native(filling.learner, gang)
 
 
 def _one_buffer(parameters: list[nn.Parameter], device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from tunelet_trainer.span import Span
 
 
 class Strategy(Protocol):
-    """Made from a learner that has no values yet, and the gang. All processes make every call together."""
+    """Made from a `Filling` and the gang. All processes make every call together."""
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Calls the learner."""

@@ -11,7 +11,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_trainer.checkpoint import MOMENTS, PARAMETERS, key
-from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.model.filling import Filling
 from tunelet_trainer.model.loss import MicroBatch
 from tunelet_trainer.parallel.gang import Gang
 from tunelet_trainer.parallel.strategy import adamw, start_moments
@@ -66,19 +66,22 @@ def _start_deepspeed(config: dict[str, Any], gang: Gang) -> Any:
 
 
 class Zero:
-    def __init__(self, learner: Learner, gang: Gang) -> None:
+    def __init__(self, filling: Filling, gang: Gang) -> None:
+        learner = filling.learner
         self._learner, self._gang, self._divided = learner, gang, learner.spec.parallel.zero_stage == 3
-        # DeepSpeed's bfloat16 would round an adapter too, so LoRA has the learner's own mixed precision alone.
-        bfloat16 = learner.spec.method == "full" and learner.dtype == torch.bfloat16
-        config = engine_config(learner.spec, bfloat16)
+        # DeepSpeed's bfloat16 would round an adapter too, and at stage 1 brings another optimizer with other
+        # partitions. Those have the learner's own mixed precision alone.
+        spec = learner.spec
+        bfloat16 = spec.method == "full" and learner.dtype == torch.bfloat16 and spec.parallel.zero_stage > 1
+        config = engine_config(spec, bfloat16)
         deepspeed = _start_deepspeed(config, gang)
-        for block in learner.fill():
+        for block in filling.blocks():
             for parameter in block.parameters() if bfloat16 else ():
                 parameter.data = parameter.data.bfloat16()
             if self._divided:
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
         self._parameters = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
-        self._adamw = adamw(self._parameters, learner, learner.spec.training)
+        self._adamw = adamw(self._parameters, learner, spec.training)
         self._engine, self._zero, *_ = deepspeed.initialize(model=learner, optimizer=self._adamw, config=config)
         zero = self._zero
         self._masters = zero.fp32_partitioned_groups_flat if self._divided else zero.single_partition_of_fp32_groups
@@ -87,7 +90,7 @@ class Zero:
         if bfloat16:  # DeepSpeed has made its float32 weights from the rounded ones.
             state = self.state()
             for name in self._parameters:
-                state[key(PARAMETERS, name)].take_from(learner.starting_value(name))
+                state[key(PARAMETERS, name)].take_from(filling.read_again(name))
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         scores: tuple[Tensor, Tensor] = self._engine(batch)
