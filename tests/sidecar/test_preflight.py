@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.kit import gang, reference, tiny
 from tunelet_api.reasons import JobError
@@ -178,3 +178,19 @@ def test_a_changed_table_is_changed_data(with_table, tmp_path):
         with_table("t.npy")
         digests.add(json.loads((tmp_path / "out/claim.json").read_text())["provenance"]["dataDigest"])
     assert len(digests) == 2
+
+
+def test_a_table_and_an_adapter_come_from_a_bucket(tiny_model, minio, s3, bucket, tmp_path):
+    start = reference.adapter_of(reference.adapted(tiny.model(), tmp_path / "start"))
+    torch.save(torch.tensor(TABLE), tmp_path / "start/table.pt")
+    for path in (tmp_path / "start").iterdir():
+        s3.upload_file(str(path), bucket, f"start/{path.name}")
+    (tmp_path / "rows.csv").write_text("prompt,completion,graph_id\nq,a,2\n")
+    sections = {
+        "lora": {"initFrom": f"s3://{bucket}/start/"},
+        "graphPrefix": {"embeddings": f"s3://{bucket}/start/table.pt"},
+    }
+    work = gang.staged(tmp_path, tiny_model, tmp_path / "rows.csv", storage={"endpoint": minio}, **sections)
+    assert open_examples(work)[0][0].prefix.tolist() == TABLE[2].tolist()
+    given = {f"base_model.model.{name}": tensor for name, tensor in load_file(work.first_values).items()}
+    torch.testing.assert_close(given, start, rtol=0, atol=0)

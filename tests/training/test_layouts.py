@@ -1,10 +1,14 @@
 """Every layout against one process, on a model with latent attention, shared experts, and experts that get no token."""
 
 import gc
+import os
+import socket
+import time
 import weakref
 from contextlib import nullcontext
 from functools import cache, partial
 
+import psutil
 import pytest
 import torch
 
@@ -125,3 +129,22 @@ def test_gathered_experts_and_4_bit_weights_are_not_kept_for_the_backward_pass(n
     sections = {"model": {"quantization": {}}, "parallel": parallel, "training": TRAINING | {"maxSteps": 2}}
     with pytest.raises(JobError, match="are kept") if name == "ddp" else nullcontext():
         gang.train(tmp_path, saved("mixtral"), tiny_data, before=fail_if_whole_weights_outlive_their_layer, **sections)
+
+
+def rank_1_goes_silent():
+    def vanish(*_):
+        """Its connections break, and torchrun sees no exit."""
+        for connection in psutil.Process().net_connections():
+            if connection.status == psutil.CONN_ESTABLISHED:
+                socket.fromfd(connection.fd, connection.family, connection.type).shutdown(socket.SHUT_RDWR)
+        time.sleep(60)
+
+    if os.environ["RANK"] == "1":
+        Stepper.train = vanish
+
+
+@pytest.mark.parametrize("name", ["zero3", "fsdp", "ddp+ep2"])
+def test_a_peer_that_goes_away_within_a_pass_is_no_crash_of_this_process(run, name, tmp_path):
+    with pytest.raises(JobError) as failure:
+        run(tmp_path, "lora", parallel=layout(name, 2), before=rank_1_goes_silent)
+    assert failure.value.reason == "PeerLost"

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.kit import gang, reference, results, tiny
 from tests.kit.gang import TRAINING, layout
+from tunelet_api.reasons import JobError
+from tunelet_trainer.parallel import native
 
 pytestmark = pytest.mark.slow
 
@@ -155,3 +157,29 @@ def test_mixed_precision_follows_float32_and_keeps_updates_that_it_could_not_hol
         loss = plain(**reference.inputs(plain, tiny.conversations())).loss.item()
         assert results.metrics(out / "final")[-1]["evalLoss"] == pytest.approx(loss, rel=2e-2)
         assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in results.tensors(out / "final").values())
+
+
+def start_with_a_scale_that_overflows():
+    native._FIRST_SCALE = 2.0**30
+
+
+def test_a_float16_step_that_overflows_is_repeated_and_not_skipped(saved, tiny_data, tmp_path):
+    model_dir = saved("mixtral", initializer_range=0.05)
+    sections = {
+        "method": "full",
+        "model": {"dtype": "float16"},
+        "data": {"packing": False},
+        "parallel": layout("ddp+ep2", 2),
+    }
+    out = gang.train(tmp_path, model_dir, tiny_data, before=start_with_a_scale_that_overflows, **sections)
+    steps = reference.fit(reference.base(model_dir), tiny.conversations(), TRAINING)
+    results.assert_same_steps(results.metrics(out / "final"), steps, rel=2e-2)
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3", "fsdp"])
+def test_a_loss_that_is_not_finite_is_named(name, tiny_data, tmp_path):
+    model = tiny.model()
+    model.model.norm.weight.data[0] = torch.inf
+    model.save_pretrained(tiny.save_model(tmp_path / "model"))
+    with pytest.raises(JobError, match="At step 1 the loss is nan"):
+        gang.train(tmp_path, tmp_path / "model", tiny_data, parallel=layout(name, 2))

@@ -28,6 +28,8 @@ def failure_of(error: BaseException, where: str) -> Failure:
 def finish(work: WorkDir, failure: Failure | None) -> NoReturn:
     """Ends the process. An orderly stop is a failure too, since a pod that exits 0 counts as done."""
     outcome = Outcome(report=work.report(), failure=failure)
+    if failure:  # A termination message holds 4096 bytes.
+        outcome.report.notices = None
     # In place, not by a rename: the kubelet mounts this one file.
     work.placement.outcome_file.write_text(outcome.model_dump_json(exclude_none=True), encoding="utf-8")
     if failure and not work.placement.shared_host:  # `tunelet run` prints the first cause alone.

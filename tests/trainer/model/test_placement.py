@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.kit.manifests import spec_of
 from tunelet_api.reasons import JobError
 from tunelet_trainer.model.placement import Place, plan_places
 from tunelet_trainer.model.weights import StoredWeights
+from tunelet_trainer.parallel.native import Native
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
 
@@ -36,10 +38,11 @@ def test_each_group_of_neighbours_holds_every_expert_once_and_in_order(group, gr
     assert all(places["mlp.gate.weight"] == Place(GPU) for places in plans)
 
 
-def test_a_model_is_filled_where_the_plan_says(tmp_path):
+def test_a_model_is_filled_where_the_plan_says_and_stays_there(tmp_path):
     """The meta device stands in for a GPU."""
     tiny.save_model(tmp_path, "deepseek_v3")
     learner = filled(tmp_path, torch.device("meta"), parallel={"expertsOnCpu": True})
+    Native(learner, SimpleNamespace(device=learner.device))
     on_cpu = {name for name, parameter in learner.named_parameters() if parameter.device == CPU}
     assert on_cpu == {f"model.model.layers.{n}.mlp.experts.{s}_proj" for n in (1, 2) for s in ("gate_up", "down")}
 

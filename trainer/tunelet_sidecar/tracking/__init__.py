@@ -115,8 +115,9 @@ class _Follower:
 
     def _send_new_lines(self, tracker: Tracker) -> None:
         # The trainer's file begins as a copy of the checkpoint's, and never appears if that is of the last step.
-        path = next(filter(Path.exists, (self._work.metrics, self._work.resume / METRICS)), None)
-        if path is None:
+        work = self._work
+        path = work.resume / METRICS if work.staged.resume_step == work.staged.total_steps else work.metrics
+        if not path.exists():
             return
         with path.open("rb") as file:
             file.seek(self._offset)

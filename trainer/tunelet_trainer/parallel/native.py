@@ -20,6 +20,7 @@ from tunelet_trainer.parallel.gang import Gang
 from tunelet_trainer.parallel.strategy import Strategy, adamw, start_moments
 from tunelet_trainer.span import Span
 
+_FIRST_SCALE = 2.0**16
 _STEPS_TO_RAISE_SCALE = 200
 
 
@@ -60,7 +61,7 @@ class Native:
             start_moments(self._optimizer, values)
         # Small gradients vanish in float16, unless the loss is scaled up.
         self._scales = learner.dtype == torch.float16
-        self._scale, self._good_steps = 2.0**16 if self._scales else 1.0, 0
+        self._scale, self._good_steps = _FIRST_SCALE if self._scales else 1.0, 0
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         scores: tuple[Tensor, Tensor] = self._learner(batch)

@@ -54,6 +54,7 @@ def _start_deepspeed(config: dict[str, Any], gang: Gang) -> Any:
     import deepspeed
 
     deepspeed.logger.setLevel(logging.WARNING)
+    deepspeed.logger.addFilter(lambda record: "leaf module configuration" not in record.getMessage())
     warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
     # It serves inference alone, and would be compiled here.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
