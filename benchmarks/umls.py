@@ -6,22 +6,19 @@ Usage: python -m benchmarks.umls FOLDER, which holds train.txt, valid.txt and te
 import argparse
 import json
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable
-from itertools import groupby
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.local import run
 from tunelet_trainer.prefix import load_with_prefix
 
-MODEL = "distilbert/distilgpt2"
 WIDTH = 64
 
 Triple = tuple[str, ...]
@@ -60,82 +57,98 @@ def words(*names: str) -> str:
     return " | ".join(name.replace("_", " ") for name in names)
 
 
+def small_model(names: list[str], folder: Path) -> Path:
+    """A Llama of two layers with random weights, and a token for each word of the graph."""
+    tokens = ["</s>", "|", *sorted({word for name in names for word in words(name).split()})]
+    backend = Tokenizer(models.WordLevel({token: number for number, token in enumerate(tokens)}, unk_token="|"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ m.content }}{{ '</s>' if m.role == 'assistant' else ' | ' }}{% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(folder)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", vocab_size=len(tokens), bos_token_id=0, eos_token_id=0, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 @torch.no_grad()
-def hits_at_1(
-    model: Any,
-    tokenizer: Any,
-    embed: Callable[[list[int], Tensor], Tensor],
-    test: list[Triple],
-    choices: list[set[str]],
-) -> float:
-    """Greedy generation, held to the names in each query's `choices`."""
-    end = tokenizer.eos_token_id
-    spelled = {name: [*tokenizer(words(name)).input_ids, end] for name in set().union(*choices)}
-    chats = [[{"role": "user", "content": words(*triple[:2])}] for triple in test]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+def name_scores(model: Any, prompt: Tensor, names: list[list[int]]) -> Tensor:
+    """Each name's log-probability after the embedded prompt. All are in one pass, and see the prompt and themselves."""
+    length, tokens = len(prompt), torch.tensor([token for name in names for token in name])
+    owner = torch.tensor([number for number, name in enumerate(names) for _ in name])
+    depth = torch.tensor([position for name in names for position in range(len(name))])
+    fed = depth.roll(-1) > 0  # The end token is a target only.
+    owners = torch.cat([torch.full((length,), -1), owner[fed]])
+    sees = ((owners[:, None] == owners) | (owners == -1)).tril()
+    logits = model(
+        inputs_embeds=torch.cat([prompt, model.get_input_embeddings()(tokens[fed])])[None],
+        position_ids=torch.cat([torch.arange(length), length + depth[fed]])[None],
+        attention_mask=torch.where(sees, 0, -torch.inf)[None, None],
+    ).logits[0]
+    predictor = length - 1 + torch.where(depth > 0, fed.cumsum(0).roll(1), 0)
+    return torch.zeros(len(names)).index_add(0, owner, logits.log_softmax(-1)[predictor, tokens])
+
+
+def model_scores(final: Path, graph: Graph, test: list[Triple], table: Tensor | None) -> Tensor:
+    tokenizer = AutoTokenizer.from_pretrained(final)
+    loaded = None if table is None else load_with_prefix(final)
+    model = loaded.model if loaded else AutoModelForCausalLM.from_pretrained(final)
+    names = [[*tokenizer(words(name)).input_ids, tokenizer.eos_token_id] for name in graph.entities]
+
+    @cache
+    def scores(head: str, relation: str) -> Tensor:
+        chat = [{"role": "user", "content": words(head, relation)}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        if loaded and table is not None:
+            return name_scores(model, loaded.embed(table[graph.ids([(head, relation)])], ids)[0], names)
+        return name_scores(model, model.get_input_embeddings()(ids)[0], names)
+
+    return torch.stack([scores(head, relation) for head, relation, _ in test])
+
+
+def hits_at_1(scores: Tensor, graph: Graph, test: list[Triple], true: set[Triple]) -> float:
+    """Filtered: a query's other true tails do not compete."""
     right = 0
-    for _, group in groupby(sorted(range(len(test)), key=lambda n: len(prompts[n])), key=lambda n: len(prompts[n])):
-        rows = list(group)
-
-        def allowed(row: int, so_far: Tensor, rows: list[int] = rows) -> list[int]:
-            start, names = so_far.tolist(), (spelled[name] for name in choices[rows[row]])
-            return [name[len(start)] for name in names if name[:-1][: len(start)] == start] or [end]
-
-        inputs = embed(rows, torch.tensor([prompts[row] for row in rows]))
-        mask = torch.ones(inputs.shape[:2], dtype=torch.long)
-        options = {"prefix_allowed_tokens_fn": allowed, "max_new_tokens": 20, "pad_token_id": end}
-        answers = model.generate(inputs_embeds=inputs, attention_mask=mask, **options)
-        texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
-        right += sum(text == words(test[row][2]) for row, text in zip(rows, texts, strict=True))
-    return right / len(test)
+    for row, (head, relation, tail) in zip(scores, test, strict=True):
+        wrong = [(head, relation, entity) not in true for entity in graph.entities]
+        right += bool((row[graph.entities.index(tail)] > row[wrong]).all())
+    return round(right / len(test), 4)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--model", help="a Hugging Face name, to tune with LoRA instead of training a small Llama")
+    parser.add_argument("--epochs", type=float, default=4)
     arguments = parser.parse_args()
     train, valid, test = (
         [tuple(line.split("\t")) for line in (arguments.folder / f"{part}.txt").read_text().splitlines()]
         for part in ("train", "valid", "test")
     )
-    graph, true_tails = Graph(train), defaultdict(set)
-    for head, relation, tail in (*train, *valid, *test):
-        true_tails[head, relation].add(tail)
-    # The filtered setting: a query's other true tails are no candidates.
-    choices = [set(graph.entities) - true_tails[head, relation] | {tail} for head, relation, tail in test]
-    table, test_ids = graph.table().detach(), graph.ids(test)
+    graph, true = Graph(train), {*train, *valid, *test}
+    table = graph.table().detach()
     table /= table.norm(dim=1).mean()
-    excluded = torch.tensor([[entity not in names for entity in graph.entities] for names in choices])
-    best = graph.scores(test_ids).masked_fill(excluded, -torch.inf).argmax(1).tolist()
-    result = {"ComplEx": sum(graph.entities[n] == triple[2] for n, triple in zip(best, test, strict=True)) / len(test)}
-    print(json.dumps(result), flush=True)
-
+    result = {"ComplEx": hits_at_1(graph.scores(graph.ids(test)), graph, test, true)}
+    rows = [
+        {"prompt": words(*triple[:2]), "completion": words(triple[2]), "graph_id": graph_id}
+        for triple, graph_id in zip(train, graph.ids(train).tolist(), strict=True)
+    ]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_file({"queries": table}, folder / "table.safetensors")
-        rows = [
-            {"prompt": words(*triple[:2]), "completion": words(triple[2]), "graph_id": graph_id}
-            for triple, graph_id in zip(train, graph.ids(train).tolist(), strict=True)
-        ]
         (folder / "train.json").write_text(json.dumps(rows), encoding="utf-8")
+        small = small_model([*graph.entities, *graph.relations], folder / "model")
         spec = {
-            "model": {"uri": f"hf://{MODEL}"},
+            "model": {"uri": f"hf://{arguments.model}" if arguments.model else str(small)},
+            "method": "lora" if arguments.model else "full",
             "data": {"train": ["train.json"]},
             "training": {"epochs": arguments.epochs, "globalBatchSize": 16, "learningRate": 2e-3},
             "checkpoint": {"export": "final"},
         }
         final = run(folder, "with", spec | {"graphPrefix": {"embeddings": "table.safetensors"}})[0]
-        loaded = load_with_prefix(final)
-        result["withPrefix"] = hits_at_1(
-            loaded.model, loaded.tokenizer, lambda rows, ids: loaded.embed(table[test_ids[rows]], ids), test, choices
-        )
+        result["withPrefix"] = hits_at_1(model_scores(final, graph, test, table), graph, test, true)
         final = run(folder, "without", spec)[0]
-        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL), final)
-        tokenizer = AutoTokenizer.from_pretrained(final)
-        result["withoutPrefix"] = hits_at_1(
-            model, tokenizer, lambda _, ids: model.get_input_embeddings()(ids), test, choices
-        )
+        result["withoutPrefix"] = hits_at_1(model_scores(final, graph, test, None), graph, test, true)
     print(json.dumps(result))
 
 

@@ -233,7 +233,7 @@ def test_other_settings_make_another_mlflow_run_and_are_its_params(attempt, mlfl
 
 
 def test_an_attempt_that_only_publishes_sends_the_steps_of_its_checkpoint(attempt, mlflow):
-    work, output = attempt("first", "mlflow", resume_step=2)
+    work, output = attempt("first", "mlflow", resume_step=100)
     work.resume.mkdir()
     (work.resume / "metrics.jsonl").write_text(line(1) + line(2))
     publish(work)
