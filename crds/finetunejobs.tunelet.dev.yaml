@@ -648,7 +648,7 @@ spec:
                         type: boolean
                       config:
                         default: {}
-                        description: Your own DeepSpeed configuration, to merge in. A key that contradicts the rest of the spec is refused.
+                        description: 'Your own DeepSpeed configuration to merge in: its content, not a path. A key that contradicts the rest of the spec is refused.'
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -798,10 +798,16 @@ spec:
               message: on a cluster output.uri must be s3://, as a pod's own disk goes with the pod
             - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))
               message: on a cluster model.uri and data.train must begin with hf://, s3:// or, for a path in the pod, /
-            - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/')) && self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster lora.initFrom and data.validation must begin with hf://, s3:// or, for a path in the pod, /
-            - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.embeddings) || self.graphPrefix.embeddings.contains('://') || self.graphPrefix.embeddings.startsWith('/')) && (!has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings) || self.graphPrefix.validationEmbeddings.contains('://') || self.graphPrefix.validationEmbeddings.startsWith('/')) && (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
-              message: on a cluster graphPrefix.embeddings and graphPrefix.validationEmbeddings and graphPrefix.initFrom must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
+              message: on a cluster data.validation must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/'))
+              message: on a cluster lora.initFrom must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.embeddings) || self.graphPrefix.embeddings.contains('://') || self.graphPrefix.embeddings.startsWith('/'))
+              message: on a cluster graphPrefix.embeddings must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings) || self.graphPrefix.validationEmbeddings.contains('://') || self.graphPrefix.validationEmbeddings.startsWith('/'))
+              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3:// or, for a path in the pod, /
+            - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
+              message: on a cluster graphPrefix.initFrom must begin with hf://, s3:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
             - rule: 'has(self.graphPrefix) ? has(oldSelf.graphPrefix) && self.graphPrefix == oldSelf.graphPrefix : !has(oldSelf.graphPrefix)'

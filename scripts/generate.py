@@ -27,7 +27,7 @@ def _type(schema: Schema) -> str:
     if "enum" in schema:
         return ", ".join(f"`{value}`" for value in schema["enum"])
     if schema.get("type") == "array":
-        return f"list of {_type(schema['items'])}s"
+        return f"list of {_type(schema['items'])}{'' if 'enum' in schema['items'] else 's'}"
     return str(schema.get("type", "string or integer"))
 
 

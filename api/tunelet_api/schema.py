@@ -53,6 +53,7 @@ class Record(_CamelCase):
 def explain(error: ValidationError) -> str:
     """Each fault with its place in the manifest, and without the value, which may be a secret."""
     wording = {"extra_forbidden": "no such field", "missing": "required", "model_type": "must be a mapping"}
+    wording |= {"dict_type": "must be a mapping, written in place", "list_type": "must be a list, such as [a, b]"}
     return "; ".join(
         f"{'.'.join(map(str, fault['loc']))}: {wording.get(fault['type'], fault['msg'].removeprefix('Value error, '))}"
         for fault in error.errors()

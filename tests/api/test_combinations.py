@@ -59,7 +59,11 @@ def test_a_configuration_written_for_transformers_is_merged():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"zero_optimization": {"stage": 3}}, "zero_optimization.stage contradicts parallel.deepspeed.stage"),
+        (
+            {"zero_optimization": {"stage": 3}},
+            "zero_optimization.stage contradicts parallel.deepspeed.stage, by which it is 2",
+        ),
+        ({"zero_optimization": {"reduce_bucket_size": "500MB"}}, "reduce_bucket_size must be a number"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "offload_param.device contradicts"),
         ({"gradient_clipping": 0.5}, "gradient_clipping contradicts training.maxGradNorm"),
         ({"train_batch_size": 8}, "train_batch_size contradicts training.globalBatchSize"),

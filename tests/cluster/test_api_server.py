@@ -14,8 +14,8 @@ pytestmark = pytest.mark.cluster
 CLUSTER_ONLY = [
     ({"output": {"uri": "/out"}}, "on a cluster output.uri must be s3://"),
     ({"data": {"train": ["train.csv"]}}, "on a cluster model.uri and data.train must begin with"),
-    ({"data": {"validation": ["test.csv"]}}, "on a cluster lora.initFrom and data.validation must begin with"),
-    ({"graphPrefix": {"embeddings": "table.npy"}}, "on a cluster graphPrefix.embeddings and"),
+    ({"data": {"validation": ["test.csv"]}}, "on a cluster data.validation must begin with"),
+    ({"graphPrefix": {"embeddings": "table.npy"}}, "on a cluster graphPrefix.embeddings must"),
 ]
 OUT_OF_SCHEMA = [
     ({"training": {"learningRat": 0.1}}, "unknown field"),

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.kit import gang, reference, tiny
+from tests.kit.learner import export, filled
 from tunelet_api.reasons import JobError
 from tunelet_trainer.data.examples import open_examples
 
@@ -49,10 +50,10 @@ def test_the_job_says_that_fused_experts_stay_unquantized(tiny_data, tmp_path, c
 @pytest.mark.parametrize(
     ("options", "lora", "message"),
     [
-        ({"r": 4}, {}, "needs rank: 4, alpha: 32, rslora: false"),
-        ({"use_rslora": True}, {}, "needs rank: 8, alpha: 32, rslora: true"),
-        ({"alpha_pattern": {"v_proj": 2}}, {}, r"v_proj it needs rank: 8, alpha: 2,"),
-        ({"use_dora": True}, {}, "needs lora.dora: true"),
+        ({"r": 4}, {}, 'trained with lora: {"rank": 4, "alpha": 32, '),
+        ({"use_rslora": True}, {}, "has another rank or scale"),
+        ({"alpha_pattern": {"v_proj": 2}}, {}, "v_proj has another rank or scale"),
+        ({"use_dora": True}, {}, "lora.dora differs"),
         ({}, {"targets": ["q_proj"]}, "24 of its tensors, such as .*down_proj.* would not be trained"),
         ({"modules_to_save": ["lm_head"]}, {}, "such as lm_head.weight, would not be trained"),
     ],
@@ -77,6 +78,16 @@ def test_a_damaged_adapter_is_named(name, content, message, stage, tmp_path):
     (tmp_path / "start" / name).write_bytes(content) if content else (tmp_path / "start" / name).unlink()
     with pytest.raises(JobError, match=message):
         stage(lora={"initFrom": str(tmp_path / "start")})
+
+
+def test_the_settings_that_a_refusal_gives_are_accepted(tiny_data, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe")
+    lora = {"experts": True, "rslora": True, "rankPattern": {"down_proj": 4}, "modulesToSave": ["gate", "lm_head"]}
+    start = {"initFrom": str(export(filled(model, lora=lora | {"targets": ["v_proj"]}), tmp_path))}
+    with pytest.raises(JobError) as refusal:
+        gang.staged(tmp_path, model, tiny_data, lora=start)
+    settings = json.loads(str(refusal.value).partition("trained with lora: ")[2])
+    assert gang.staged(tmp_path, model, tiny_data, lora=start | settings).first_values.exists()
 
 
 def test_an_adapter_of_another_model_is_refused(stage, tmp_path):

@@ -63,6 +63,7 @@ def model_card(job: FineTuneJob, staged: Staged, step: int) -> str:
     kind = ("A LoRA adapter" if lora else "A fully fine-tuned model") + (
         " with a graph prefix" * bool(spec.graph_prefix)
     )
+    best = "\nThe job's `final/` is the step with the lowest `evalLoss`." * spec.evaluation.keep_best
     usage = "\n".join(_usage(spec, staged))
     return f"""\
 ---
@@ -74,7 +75,7 @@ tags: [{"lora, " * lora}tunelet]
 # {job.metadata.name}
 
 {kind}, trained with Tunelet for {step} of {staged.total_steps} steps on {counts.examples} examples
-({counts.rows} rows read, {counts.truncated} truncated, {counts.dropped} dropped).
+({counts.rows} rows read, {counts.truncated} truncated, {counts.dropped} dropped).{best}
 `job.yaml` holds the settings, `metrics.jsonl` every step's loss, and `manifest.json` the digest of the data.
 
 In a copy of this folder:

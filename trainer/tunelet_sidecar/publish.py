@@ -97,7 +97,8 @@ class Publisher:
         files = output.upload(export, folder)
         claim.confirm(output, work.placement.gang)
         output.commit(folder, Manifest(step=step, files=files, provenance=work.staged.provenance))
-        log.info("Published %s", output.store.uri(folder))
+        earlier = f" from step {step}, which had the lowest evalLoss" if step != metrics_until else ""
+        log.info("Published %s%s", output.store.uri(folder), earlier)
         if step != work.staged.total_steps:
             self._converted = None
             shutil.rmtree(work.scratch)

@@ -57,9 +57,11 @@ def stage(work: WorkDir) -> Report:
     encoder = ChatEncoder(tokenizer, spec.data, provenance.started_on)
     counts, prefix_width = write_dataset(work, inputs, encoder)
     tokenizer.save_pretrained(work.tokenizer)
-    from tunelet_sidecar.preflight import preflight  # Seconds of import, which bad data need not wait for.
+    notices: list[str] = []
+    if leads or inputs.adapter or inputs.projection:  # The other pods would only find the same.
+        from tunelet_sidecar.preflight import preflight  # Seconds of import, which bad data need not wait for.
 
-    notices = preflight(spec, model.folder, inputs, prefix_width, work.first_values)
+        notices = preflight(spec, model.folder, inputs, prefix_width, work.first_values)
     if leads:
         _log_findings(counts, notices)
     model = fetch_model(spec, work.inputs, model.revision, weights=True)

@@ -11,6 +11,7 @@ from tunelet_trainer.data.batches import step_examples, steps_per_epoch
 from tunelet_trainer.data.examples import open_examples
 from tunelet_trainer.metrics import Recorder
 from tunelet_trainer.parallel.gang import Gang, talking_to_peers
+from tunelet_trainer.process import log
 from tunelet_trainer.schedule import checkpoint_due, is_due, learning_rate
 from tunelet_trainer.stepper import Stepper
 from tunelet_trainer.workdir import WorkDir
@@ -30,6 +31,8 @@ class Trainer:
         if history and history[-1].eval_loss is None:  # A stop may have cut its evaluation short.
             self._evaluate(history[-1], interruptible=False)
         trainable = sum(trained.shape.numel() for trained in self.stepper.learner.trained.values())
+        if self.gang.rank == 0:
+            self._announce(trainable)
         recorder = Recorder(work, trainable, history) if self.gang.leads_pod else None
         best, saved_at = best_of(history), time.monotonic()
         for step in range(work.staged.resume_step + 1, self.total + 1):
@@ -49,6 +52,16 @@ class Trainer:
                 saved_at = time.monotonic()
             if stop:
                 return
+
+    def _announce(self, trainable: int) -> None:
+        parallel, learner = self.spec.parallel, self.stepper.learner
+        layout = f"ZeRO-{parallel.zero_stage}" if parallel.zero_stage else parallel.strategy
+        layout += f", expertParallel {parallel.expert_parallel}" * (parallel.expert_parallel > 1)
+        layout += f", world size {self.gang.size}, {learner.device.type}, {str(learner.dtype).removeprefix('torch.')}"
+        examples = f"{len(self.examples):,} examples" + (
+            f", {len(self.validation):,} to validate" if self.validation else ""
+        )
+        log.info("Training %s parameters on %s (%s)", f"{trainable:,}", examples, layout)
 
     def _train(self, step: int) -> StepMetrics:
         started = time.perf_counter()

@@ -4,6 +4,7 @@ DeepSpeed passes over keys that it does not know, and many that it knows change 
 checkpoint is made from. So a key is let through only if it is listed as harmless.
 """
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,11 +66,11 @@ def _decided(spec: Any) -> dict[str, tuple[str, list[Any]]]:
     deepspeed, training, dtype = spec.parallel.deepspeed, spec.training, spec.model.dtype
     return {
         "bf16.enabled": ("model.dtype (set that instead)", [dtype == "bfloat16"] if dtype != "auto" else []),
-        "communication_data_type": ("the gradients' type, fp32", ["fp32"]),
+        "communication_data_type": ("the gradients' type", ["fp32"]),
         "gradient_clipping": ("training.maxGradNorm", [training.max_grad_norm]),
-        "optimizer.type": ("the optimizer, AdamW", ["AdamW", "adamw"]),
-        "optimizer.params.betas": ("the optimizer's betas, 0.9 and 0.999", [[0.9, 0.999]]),
-        "optimizer.params.eps": ("the optimizer's epsilon, 1e-8", [1e-8]),
+        "optimizer.type": ("the optimizer", ["AdamW", "adamw"]),
+        "optimizer.params.betas": ("the optimizer", [[0.9, 0.999]]),
+        "optimizer.params.eps": ("the optimizer", [1e-8]),
         "optimizer.params.lr": ("training.learningRate", [spec.resolved_learning_rate]),
         "optimizer.params.weight_decay": ("training.weightDecay", [training.weight_decay]),
         "train_batch_size": ("training.globalBatchSize", [training.global_batch_size]),
@@ -98,11 +99,15 @@ def users_part(spec: Any) -> dict[str, Any]:
         if key in decided:
             field, agreeing = decided[key]
             if value not in agreeing:
-                faults.append(f"{key} contradicts {field}")
+                faults.append(
+                    f"{key} contradicts {field}" + "".join(f", by which it is {json.dumps(v)}" for v in agreeing[:1])
+                )
         elif key in HARMLESS or top in HARMLESS:
             passed[key] = value
+            if top != "comms_logger" and not isinstance(value, int | float):
+                faults.append(f"{key} must be a number, true or false")
         elif top in _OURS:
-            faults.append(f"{top} contradicts the spec, where {_OURS[top]}")
+            faults.append(f"{top} contradicts the spec, where {_OURS[top]}: remove it")
         elif key not in _MOOT:
             faults.append(f"{key} is not supported")
     if faults:

@@ -140,8 +140,9 @@ CLUSTER_RULES = (
         "on a cluster output.uri must be s3://, as a pod's own disk goes with the pod",
     ),
     _anchored("model.uri", lists=("data.train",)),
-    _anchored("lora.initFrom", lists=("data.validation",)),
-    _anchored("graphPrefix.embeddings", "graphPrefix.validationEmbeddings", "graphPrefix.initFrom"),
+    _anchored(lists=("data.validation",)),
+    _anchored("lora.initFrom"),
+    *(_anchored(f"graphPrefix.{name}") for name in ("embeddings", "validationEmbeddings", "initFrom")),
 )
 
 

@@ -16,7 +16,8 @@ class DeepSpeed(Section):
     offload_params: bool = False
     """Keep the weights in host memory between their uses."""
     config: FreeForm = {}
-    """Your own DeepSpeed configuration, to merge in. A key that contradicts the rest of the spec is refused."""
+    """Your own DeepSpeed configuration to merge in: its content, not a path. A key that contradicts the rest of the
+    spec is refused."""
 
     rules = (
         Rule(

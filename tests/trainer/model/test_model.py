@@ -169,7 +169,10 @@ def test_a_new_dora_adapter_changes_nothing(family, quantization, tmp_path):
 def test_all_linear_leaves_out_head_routers_and_experts_and_an_unknown_name_is_noticed():
     adapter = Learner(tiny.model("qwen3_moe"), spec_of(lora={"targets": ["all-linear", "proj"]})).adapter
     assert {name.rpartition(".")[2] for name in adapter.scales} == {"q_proj", "k_proj", "v_proj", "o_proj"}
-    assert adapter.notices == ["lora.targets: no layer that can be adapted matches 'proj'"]
+    assert adapter.notices == [
+        "lora.targets: no layer that can be adapted matches 'proj'",
+        "Routed experts are adapted by lora.experts: true, not by lora.targets",
+    ]
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

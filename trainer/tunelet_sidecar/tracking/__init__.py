@@ -31,6 +31,7 @@ _importing = threading.Lock()
 
 def _defaults(folder: Path) -> dict[str, str]:
     return {
+        "MLFLOW_ALLOW_FILE_STORE": "true",  # The only local store that its client has.
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Its own are silent for minutes, and may make a run twice.
         "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",

@@ -114,6 +114,8 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> Adapter:
         tensors |= _adapt_stack(model, stack, ranks.get(stack, lora.rank))
     scales = {name: scale_of(ranks.get(name, lora.rank), alphas.get(name, lora.alpha), lora.rslora) for name in adapted}
     notices = _unmatched("targets", lora.targets, linear)
+    if notices and plain_experts(model) and not lora.experts:
+        notices.append("Routed experts are adapted by lora.experts: true, not by lora.targets")
     notices += _unmatched("rankPattern", lora.rank_pattern, adapted)
     notices += _unmatched("alphaPattern", lora.alpha_pattern, adapted)
     if lora.bias != "none" and not any(name.endswith(".bias") for name in tensors):

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO. Its partitions are shown to the checkpoint as spans, so nothing is gathered to save or to load."""
 
 import logging
+import os
 import warnings
 from typing import Any
 
@@ -51,6 +52,7 @@ def engine_config(spec: Spec, bfloat16: bool) -> dict[str, Any]:
 
 
 def _start_deepspeed(config: dict[str, Any], gang: Gang) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", gang.device.type)
     import deepspeed
 
     deepspeed.logger.setLevel(logging.WARNING)
