@@ -30,6 +30,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The cluster runs until the session ends, and would slow down whatever came after its tests."""
+    items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"))

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
-from tests.kit import results
+from tests.kit import gang, results
 from tests.kit.local import tunelet, write_job
+from tunelet_api.reasons import JobError
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +50,7 @@ def test_an_output_keeps_its_work_from_other_settings_and_other_data(tiny_model,
 
 
 def test_a_loss_that_is_not_finite_fails_the_job(tiny_model, tiny_data, tmp_path):
-    job = write_job(tmp_path, tiny_model, tiny_data, training={"learningRate": 1e30, "maxSteps": 20})
-    assert "NonFiniteLoss" in refusal(job)
+    with pytest.raises(JobError) as failure:
+        gang.train(tmp_path, tiny_model, tiny_data, training={"learningRate": 1e30, "maxSteps": 20})
+    assert failure.value.reason == "NonFiniteLoss"
     assert not (tmp_path / "out/final").exists()

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.kit import reference, results, tiny
+from tests.kit import gang, reference, results, tiny
 from tests.kit.local import tunelet, write_job
 
 pytestmark = pytest.mark.slow
@@ -17,17 +17,17 @@ TRAINING = {"maxSteps": 9, "globalBatchSize": 7, "learningRate": 3e-3, "warmupSt
 def trained(tiny_model, tiny_data, tmp_path_factory):
     @cache
     def trained(nodes, processes, packing, recompute):
-        job = write_job(
-            tmp_path_factory.mktemp("job"),
-            tiny_model,
-            tiny_data,
-            parallel={"nodes": nodes, "processesPerNode": processes},
-            training=TRAINING | {"microBatchTokens": 230, "gradientCheckpointing": recompute},
-            checkpoint={"everySteps": 1, "keep": 9} if nodes * processes == 1 else {},
-            data={"packing": packing},
-        )
-        tunelet("run", job)
-        return job.parent / "out"
+        folder, first = tmp_path_factory.mktemp("job"), (nodes, processes, packing) == (1, 1, True)
+        sections = {
+            "parallel": {"nodes": nodes, "processesPerNode": processes},
+            "training": TRAINING | {"microBatchTokens": 230, "gradientCheckpointing": recompute},
+            "checkpoint": {"everySteps": 1, "keep": 9} if first else {},
+            "data": {"packing": packing},
+        }
+        if nodes == 1 and not first:
+            return gang.train(folder, tiny_model, tiny_data, **sections)
+        tunelet("run", write_job(folder, tiny_model, tiny_data, **sections))
+        return folder / "out"
 
     return trained
 
@@ -43,7 +43,11 @@ def expected(trained, tiny_model):
 
 @pytest.mark.parametrize(
     ("nodes", "processes", "packing", "recompute"),
-    [*((nodes, 1, packing, False) for nodes in (1, 2, 3) for packing in (True, False)), (1, 2, True, True)],
+    [
+        *((nodes, 1, nodes != 2, False) for nodes in (1, 2, 3)),
+        *((1, processes, processes == 2, False) for processes in (1, 2, 3)),
+        (1, 2, True, True),
+    ],
 )
 def test_every_layout_learns_what_the_plain_loop_learns(trained, expected, nodes, processes, packing, recompute):
     final, (steps, adapter) = trained(nodes, processes, packing, recompute) / "final", expected

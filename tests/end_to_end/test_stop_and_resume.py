@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.kit import results
+from tests.kit import gang, results
 from tests.kit.local import start, tunelet, write_job
 from tests.kit.parts import CHECKOUT, until
 
@@ -49,37 +49,28 @@ def test_only_the_newest_checkpoints_and_their_exports_are_kept(undisturbed):
         assert sorted(path.name for path in (undisturbed / kind).iterdir()) == ["step-00000200", "step-00000240"]
 
 
-def test_a_signal_loses_no_step_and_another_node_count_goes_on(job_in, undisturbed, tmp_path):
-    with start("run", job_in(tmp_path, parallel={"nodes": 2})) as run:
-        read_until(run, " step 6/")  # In the second epoch.
-        run.send_signal(signal.SIGINT)
+def stop_at(job, text, number):
+    """Gives the checkpoint's folder."""
+    with start("run", job) as run:
+        read_until(run, text)
+        run.send_signal(number)
         rest = run.communicate()[1]
-    assert run.returncode == 130
-    (manifest,) = tmp_path.glob("out/checkpoints/*/manifest.json")
+    assert run.returncode == 128 + number, rest
+    manifest = max(job.parent.glob("out/checkpoints/*/manifest.json"))
     step = json.loads(manifest.read_text())["step"]
     assert f"Step {step} is stored" in rest
     assert f" step {step + 1}/" not in rest
-
-    log = tunelet("run", job_in(tmp_path)).stderr
-    assert log.count("gradNorm") == STEPS - step
-    assert_undisturbed(tmp_path / "out/final", undisturbed)
-
-
-def stop_at(job, text):
-    with start("run", job) as run:
-        read_until(run, text)
-        run.send_signal(signal.SIGTERM)
-        rest = run.communicate()[1]
-    assert run.returncode == 143, rest
     assert "Traceback" not in rest, rest
+    return manifest.parent
 
 
-def test_zero_3_on_two_nodes_then_fsdp_on_three_then_ddp_on_one(job_in, undisturbed, tmp_path):
-    stop_at(job_in(tmp_path, parallel={"nodes": 2, "strategy": "deepspeed", "deepspeed": {"stage": 3}}), " step 6/")
-    stop_at(job_in(tmp_path, parallel={"nodes": 3, "strategy": "fsdp"}), " step 20/")
-    stored = sorted(tmp_path.glob("out/checkpoints/*"))
-    assert [len(list(checkpoint.glob("*.distcp"))) for checkpoint in stored] == [2, 3]
-    assert f"Resuming from step {int(stored[1].name[5:])}" in tunelet("run", job_in(tmp_path)).stderr
+def test_a_signal_loses_no_step_from_zero_3_on_two_nodes_to_fsdp_on_three_to_ddp_on_one(job_in, undisturbed, tmp_path):
+    zero_3 = {"nodes": 2, "strategy": "deepspeed", "deepspeed": {"stage": 3}}
+    first = stop_at(job_in(tmp_path, parallel=zero_3), " step 6/", signal.SIGINT)  # In the second epoch.
+    second = stop_at(job_in(tmp_path, parallel={"nodes": 3, "strategy": "fsdp"}), "gradNorm", signal.SIGTERM)
+    assert [len(list(checkpoint.glob("*.distcp"))) for checkpoint in (first, second)] == [2, 3]
+    log = tunelet("run", job_in(tmp_path)).stderr
+    assert log.count("gradNorm") == STEPS - int(second.name.removeprefix("step-"))
     assert_undisturbed(tmp_path / "out/final", undisturbed)
 
 
@@ -132,13 +123,14 @@ def test_a_half_written_export_is_made_again_without_training(job_in, undisturbe
     assert_undisturbed(tmp_path / "out/final", undisturbed)
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(job_in, undisturbed, tmp_path):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tiny_model, tiny_data, undisturbed, tmp_path, caplog):
     shutil.copytree(undisturbed, tmp_path / "out", ignore=shutil.ignore_patterns("final"))
     shard = tmp_path / "out/checkpoints/step-00000240/__0_0.distcp"
     shard.write_bytes(shard.read_bytes()[::-1])
-    log = tunelet("run", job_in(tmp_path)).stderr
-    assert "Passing over step 240" in log
-    assert "Resuming from step 200" in log
+    caplog.set_level("INFO", "tunelet")
+    gang.train(tmp_path, tiny_model, tiny_data, training=TRAINING)
+    assert "Passing over step 240" in caplog.text
+    assert "Resuming from step 200" in caplog.text
     assert_undisturbed(tmp_path / "out/final", undisturbed)
 
 

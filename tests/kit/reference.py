@@ -56,6 +56,7 @@ def fit(model, conversations, training, projection=None, vectors=None):
     optimizer = torch.optim.AdamW(groups, lr=training["learningRate"])
     schedule = get_cosine_schedule_with_warmup(optimizer, 0, training["maxSteps"])
 
+    limit = training.get("maxGradNorm", 1.0) or torch.inf
     steps, order = [], batches(len(conversations), training["globalBatchSize"], training["seed"])
     for _ in range(training["maxSteps"]):
         chosen = next(order)
@@ -66,7 +67,7 @@ def fit(model, conversations, training, projection=None, vectors=None):
         steps.append(
             {
                 "loss": loss.item(),
-                "gradNorm": torch.nn.utils.clip_grad_norm_(parameters, 1.0).item(),
+                "gradNorm": torch.nn.utils.clip_grad_norm_(parameters, limit).item(),
                 "learningRate": schedule.get_last_lr()[0],
                 "tokens": batch["attention_mask"].sum().item() - (len(chosen) if projection else 0),
                 "supervisedTokens": (batch["labels"] != -100).sum().item(),

@@ -23,7 +23,7 @@ FAMILY = "deepseek_v3"
 METHODS = {"lora": {"lora": {"experts": True, "rank": 3}}, "full": {"method": "full"}}
 LAYOUTS = [
     *((name, 2) for name in ("ddp", "zero1", "zero2", "zero3", "fsdp", "ddp+ep2", "fsdp+ep2")),
-    *((name, 3) for name in ("zero2+offload", "zero3+offload", "fsdp")),
+    *((name, 3) for name in ("zero2+offload", "fsdp")),
     *((name, 4) for name in ("ddp+ep2", "fsdp+ep2")),
 ]
 

@@ -183,3 +183,11 @@ def test_a_loss_that_is_not_finite_is_named(name, tiny_data, tmp_path):
     model.save_pretrained(tiny.save_model(tmp_path / "model"))
     with pytest.raises(JobError, match="At step 1 the loss is nan"):
         gang.train(tmp_path, tmp_path / "model", tiny_data, parallel=layout(name, 2))
+
+
+@pytest.mark.parametrize("name", ["zero2+offload", "zero3+offload", "fsdp"])
+def test_one_process_of_a_dividing_strategy_without_clipping(name, tiny_model, tiny_data, tmp_path):
+    training = TRAINING | {"maxGradNorm": 0}
+    out = gang.train(tmp_path, tiny_model, tiny_data, method="full", training=training, parallel=layout(name, 1))
+    steps = reference.fit(reference.base(tiny_model), tiny.conversations(), training)
+    results.assert_same_steps(results.metrics(out / "final"), steps)

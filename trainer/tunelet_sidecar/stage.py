@@ -7,7 +7,7 @@ from datetime import date
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts, Failure, Progress, Report
-from tunelet_api.spec import Spec
+from tunelet_api.spec import Lora, Spec
 from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
@@ -58,7 +58,8 @@ def stage(work: WorkDir) -> Report:
     counts, prefix_width = write_dataset(work, inputs, encoder)
     tokenizer.save_pretrained(work.tokenizer)
     notices: list[str] = []
-    if leads or inputs.adapter or inputs.projection:  # The other pods would only find the same.
+    # The other pods would only find the same.
+    if (leads and _may_not_fit_the_model(spec)) or inputs.adapter or inputs.projection:
         from tunelet_sidecar.preflight import preflight  # Seconds of import, which bad data need not wait for.
 
         notices = preflight(spec, model.folder, inputs, prefix_width, work.first_values)
@@ -86,6 +87,13 @@ def stage(work: WorkDir) -> Report:
         resumed_from_step=step or None,
         checkpoint=output.checkpoint(step) if step else None,
     )
+
+
+def _may_not_fit_the_model(spec: Spec) -> bool:
+    """The defaults fit every model that loads, and a job that has them starts sooner without the check."""
+    of_layout = spec.parallel.divides_weights or spec.parallel.experts_on_cpu
+    of_loading = spec.method == "full" or spec.model.quantization is not None or spec.model.attention != "auto"
+    return spec.lora != Lora() or of_layout or of_loading
 
 
 def _log_findings(counts: DataCounts, notices: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import NoReturn
 
 from tunelet_api.reasons import JobError, Reason, Retry
@@ -15,6 +16,11 @@ def start_logging(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     # Ours alone: at lower levels the HTTP clients log signed URLs.
     log.setLevel(logging.INFO)
+
+
+def do_without_bitsandbytes() -> None:
+    """peft imports it wherever it is installed, which takes seconds."""
+    sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]
 
 
 def failure_of(error: BaseException, where: str) -> Failure:

@@ -7,7 +7,7 @@ import torch
 from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer.loop import Trainer
 from tunelet_trainer.parallel.gang import Gang, is_lost_contact, peer_lost
-from tunelet_trainer.process import failure_of, start_logging
+from tunelet_trainer.process import do_without_bitsandbytes, failure_of, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir
 
@@ -19,6 +19,9 @@ def main() -> None:
     on_stop(lambda: os._exit(1))
     work = WorkDir.from_environment()
     try:
+        stored_quantized = b"quantization_config" in (work.staged.model_dir / "config.json").read_bytes()
+        if not (work.job.spec.model.quantization or stored_quantized):
+            do_without_bitsandbytes()
         gang = Gang(int(os.environ["LOCAL_RANK"]), work.job.spec.parallel.expert_parallel)
         Trainer(work, gang).run()
         gang.leave()
