@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -78,12 +79,16 @@ def launch(work, before=None):
         max_restarts=0,
         start_method="forkserver",
     )
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         elastic_launch(config, _worker)(work.placement.environment(), before)
     except ChildFailedError:
         if failure := work.first_failure():
             raise JobError(Reason(failure.reason), failure.message) from None
         raise
+    finally:  # The agent leaves its own, with which Ctrl-C would fail one test instead of ending pytest.
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def train(folder, model, data, /, before=None, **sections):
