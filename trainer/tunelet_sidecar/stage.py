@@ -91,9 +91,7 @@ def stage(work: WorkDir) -> Report:
 
 def _may_not_fit_the_model(spec: Spec) -> bool:
     """The defaults fit every model that loads, and a job that has them starts sooner without the check."""
-    of_layout = spec.parallel.divides_weights or spec.parallel.experts_on_cpu
-    of_loading = spec.method == "full" or spec.model.quantization is not None or spec.model.attention != "auto"
-    return spec.lora != Lora() or of_layout or of_loading
+    return spec.lora != Lora() or spec.loads_by_layer or spec.model.attention != "auto"
 
 
 def _log_findings(counts: DataCounts, notices: list[str]) -> None:

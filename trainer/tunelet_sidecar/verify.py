@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
-from tunelet_trainer.model.base import skeleton, stored_dtype
+from tunelet_trainer.model.base import embedding_width, skeleton, stored_dtype
 from tunelet_trainer.model.weights import StoredWeights
 
 
@@ -51,7 +51,7 @@ def _model_faults(export: Path) -> Iterator[str]:
 def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> None:
     faults = list(_adapter_faults(export, model_dir) if (export / ADAPTER_CONFIG).exists() else _model_faults(export))
     if prefix_width:
-        width = skeleton(model_dir).get_input_embeddings().weight.shape[1]
+        width = embedding_width(skeleton(model_dir))
         shapes = {"weight": torch.Size([width, prefix_width]), "bias": torch.Size([width])}
         faults += _file_faults(export / PROJECTION_FILE, shapes)
     if faults:

@@ -94,6 +94,12 @@ class Spec(Section):
     def resolved_learning_rate(self) -> float:
         return self.training.learning_rate or (2e-5 if self.method == "full" else 2e-4)
 
+    @property
+    def loads_by_layer(self) -> bool:
+        """Whether a process divides, places, quantizes or widens the weights, instead of holding them as stored."""
+        layout = self.parallel.divides_weights or self.parallel.experts_on_cpu
+        return layout or self.model.quantization is not None or self.method == "full"
+
     def resolved(self) -> Self:
         """With the defaults that the CRD cannot hold, because they stand back for an alternative."""
         spec = self.plain()

@@ -54,8 +54,8 @@ def stored_quantization(model: PreTrainedModel) -> str | None:
     return None if method in (None, "fp8") else str(method)
 
 
-def _needs_streaming(spec: Spec) -> bool:
-    return spec.parallel.divides_weights or spec.parallel.experts_on_cpu or spec.model.quantization is not None
+def embedding_width(model: PreTrainedModel) -> int:
+    return int(model.get_input_embeddings().weight.shape[1])
 
 
 def outline(model_dir: Path, spec: Spec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -64,7 +64,7 @@ def outline(model_dir: Path, spec: Spec, dtype: torch.dtype = torch.float32) -> 
         model = skeleton(model_dir, dtype)
     except (OSError, ValueError) as error:
         raise _unloadable(spec, error) from error
-    if (method := stored_quantization(model)) and (_needs_streaming(spec) or spec.method == "full"):
+    if (method := stored_quantization(model)) and spec.loads_by_layer:
         raise JobError(
             Reason.INVALID_SPEC,
             f"{spec.model.uri} is stored quantized ({method}), and so trains only with LoRA, undivided and without "
@@ -79,7 +79,7 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTra
     dtype = torch.float32 if spec.method == "full" else compute_dtype(spec, device)
     model = outline(model_dir, spec, dtype)
     is_fp8 = getattr(model.config, "quantization_config", None) and not stored_quantization(model)
-    if _needs_streaming(spec) or is_fp8 or spec.method == "full":
+    if spec.loads_by_layer or is_fp8:
         return model, StoredWeights(model_dir, model, spec.model.uri)
     try:
         model, info = AutoModelForCausalLM.from_pretrained(

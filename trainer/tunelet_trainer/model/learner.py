@@ -15,7 +15,13 @@ from transformers import PreTrainedModel
 
 from tunelet_api.spec import Spec
 from tunelet_trainer.model import experts
-from tunelet_trainer.model.base import compute_dtype, recompute, recompute_activations, stored_quantization
+from tunelet_trainer.model.base import (
+    compute_dtype,
+    embedding_width,
+    recompute,
+    recompute_activations,
+    stored_quantization,
+)
 from tunelet_trainer.model.lora import add_adapter
 from tunelet_trainer.model.loss import MicroBatch, score
 from tunelet_trainer.model.placement import plan_places
@@ -54,7 +60,7 @@ class Learner(nn.Module):
         if self.adapter:  # FSDP replaces the parameters, and these would stay alive, whole.
             self.adapter.tensors.clear()
         if prefix_width:
-            self.add_module(PROJECTION, nn.Linear(prefix_width, _embedding_width(model), device="meta"))
+            self.add_module(PROJECTION, nn.Linear(prefix_width, embedding_width(model), device="meta"))
             exported |= dict(self.get_submodule(PROJECTION).named_parameters(PROJECTION))
 
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
@@ -115,7 +121,3 @@ class Learner(nn.Module):
         config.save_pretrained(folder)
         # Not `save_pretrained`, which refuses settings that many published models have.
         self.model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _embedding_width(model: PreTrainedModel) -> int:
-    return int(model.get_input_embeddings().weight.shape[1])

@@ -56,7 +56,7 @@ class Native:
         self._replicated = _one_buffer([parameter for parameter, experts in rest if not experts], gang.device)
         self._of_experts = _one_buffer([parameter for parameter, experts in rest if experts], gang.device)
         self._values = {name: _local(parameter) for name, parameter in self._parameters.items()}
-        self._optimizer = adamw(self._values, learner, learner.spec.training)
+        self._optimizer = adamw(self._values, learner)
         for values in self._values.values():
             start_moments(self._optimizer, values)
         # Small gradients vanish in float16, unless the loss is scaled up.

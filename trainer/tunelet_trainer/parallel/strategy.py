@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tunelet_api.spec import Training
 from tunelet_trainer.model.learner import Learner
 from tunelet_trainer.model.loss import MicroBatch
 from tunelet_trainer.span import Span
@@ -34,11 +33,11 @@ class Strategy(Protocol):
         """Called once `state()` has been written into."""
 
 
-def adamw(tensors: Mapping[str, Tensor], learner: Learner, training: Training) -> torch.optim.AdamW:
+def adamw(tensors: Mapping[str, Tensor], learner: Learner) -> torch.optim.AdamW:
     groups: dict[bool, dict[str, Any]] = {}
     for name, tensor in tensors.items():
         decays = len(learner.trained[name].shape) > 1
-        groups.setdefault(decays, {"params": [], "weight_decay": training.weight_decay * decays})
+        groups.setdefault(decays, {"params": [], "weight_decay": learner.spec.training.weight_decay * decays})
         groups[decays]["params"].append(tensor)
     return torch.optim.AdamW(list(groups.values()), fused=True)
 

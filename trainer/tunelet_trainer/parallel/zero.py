@@ -84,7 +84,7 @@ class Zero:
             if self._divided:
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
         self._parameters = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
-        self._adamw = adamw(self._parameters, learner, spec.training)
+        self._adamw = adamw(self._parameters, learner)
         self._engine, self._zero, *_ = deepspeed.initialize(model=learner, optimizer=self._adamw, config=config)
         zero = self._zero
         self._masters = zero.fp32_partitioned_groups_flat if self._divided else zero.single_partition_of_fp32_groups
