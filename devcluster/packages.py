@@ -10,7 +10,12 @@ from devcluster.commands import SYSTEM_PATH, DevclusterError, announce, run
 from devcluster.layout import Layout
 
 KUBERNETES = "1.34.3"
-CONDA_CLIENTS = {"kubernetes-client": KUBERNETES, "kubernetes-helm": "4.2.0", "minio-server": "2025.01.20"}
+CONDA_CLIENTS = {
+    "kubernetes-client": KUBERNETES,
+    "kubernetes-helm": "4.2.0",
+    "minio-server": "2025.01.20",
+    "seaweedfs": "4.18",
+}
 CONDA_SERVERS = {"kubernetes-server": KUBERNETES, "kubernetes-node": KUBERNETES, "etcd": "3.4.16", "coredns": "1.8.4"}
 
 # A package is recognised by a file and not by its name, since Docker's own packages also provide runc.
@@ -45,7 +50,7 @@ def install_conda(layout: Layout) -> None:
     if not (absent := absent_from_conda(layout)):
         return
     if not (micromamba := shutil.which("micromamba")):
-        raise DevclusterError("micromamba is not on PATH; it is needed to install kubectl, helm and MinIO.")
+        raise DevclusterError("micromamba is not on PATH; it is needed to install kubectl, helm and the S3 servers.")
     announce(f"installing {', '.join(absent)} from conda-forge")
     verb = "install"
     if not (layout.tools / "conda-meta").exists():

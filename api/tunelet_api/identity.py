@@ -31,6 +31,7 @@ FIELDS = (
     "data.format",
     "data.columns",
     "data.systemPrompt",
+    "data.chatTemplate",
     "data.lossOn",
     "data.maxLength",
     "data.overlong",
@@ -49,7 +50,17 @@ FIELDS = (
 )
 IMMUTABLE = (*FIELDS, "output.uri")
 
-_DEFAULTS = Spec.model_validate({"model": {"uri": "\0"}, "data": {"train": ["\0"]}, "output": {"uri": "\0"}})
+
+def spec_from(settings: dict[str, Any]) -> Spec:
+    """The job that an output's manifests describe, without its layout and its storage."""
+    spec: dict[str, Any] = {"model": {"uri": "\0"}, "data": {"train": ["\0"]}, "output": {"uri": "\0"}}
+    for field, value in settings.items():
+        section, _, name = field.rpartition(".")
+        (spec.setdefault(section, {}) if section else spec)[name] = value
+    return Spec.model_validate(spec)
+
+
+_DEFAULTS = spec_from({})
 
 
 def _values(spec: Spec) -> dict[str, Any]:
@@ -62,6 +73,10 @@ def settings(spec: Spec) -> dict[str, Any]:
     """Only the values that differ from the default, so that a field added later changes no stored job's identity."""
     defaults = _values(_DEFAULTS)
     return {field: value for field, value in _values(spec).items() if value != defaults[field]}
+
+
+def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    return sorted(field for field in theirs.keys() | ours.keys() if theirs.get(field) != ours.get(field))
 
 
 def digest(value: Any) -> str:

@@ -36,11 +36,13 @@ class Reason(StrEnum):
     ADAPTER_INVALID = "AdapterInvalid", Retry.NEVER, "Check initFrom, and that the other settings fit it."
     EMBEDDINGS_INVALID = "EmbeddingsInvalid", Retry.NEVER, "Check the table, and the settings under graphPrefix."
     STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
+    STORAGE_UNTRUSTED = "StorageUntrusted", Retry.NEVER, "Check storage.endpoint, and name its CA in storage.caBundle."
     BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
     OUTPUT_IN_USE = "OutputInUse", Retry.NEVER, "Choose another output.uri, or set output.overwrite."
     OUTPUT_TAKEN_OVER = "OutputTakenOver", Retry.NEVER, "Give each job an output.uri of its own."
     OUTPUT_TOO_NEW = "OutputTooNew", Retry.NEVER, "Upgrade Tunelet, or choose another output.uri."
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
+    RESUME_REFUSED = "ResumeRefused", Retry.NEVER, "Check checkpoint.resumeFrom, or start from lora.initFrom instead."
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
     NON_FINITE_LOSS = "NonFiniteLoss", Retry.NEVER, "Lower training.learningRate, or set model.dtype to float32."
     OUT_OF_MEMORY = (
@@ -50,6 +52,7 @@ class Reason(StrEnum):
     )
     GPU_UNUSABLE = "GpuUnusable", Retry.NEVER, "Check the node's driver, and that the image was built for CUDA."
     STORAGE_UNAVAILABLE = "StorageUnavailable", Retry.COUNTED, "Check storage.endpoint, the network and the store."
+    CHECKPOINT_DAMAGED = "CheckpointDamaged", Retry.COUNTED, "The next attempt goes on from the one before."
     HUB_UNAVAILABLE = "HubUnavailable", Retry.COUNTED, "Check the network and any proxy, or copy the files to s3://."
     INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job starts."
     OUTPUT_CHANGED = "OutputChanged", Retry.COUNTED, "Give each job an output.uri of its own."
@@ -61,6 +64,8 @@ class Reason(StrEnum):
     UNSCHEDULABLE = "Unschedulable", Retry.WAIT, "Lower resources or parallel.nodes, or add nodes."
     IMAGE_UNAVAILABLE = "ImageUnavailable", Retry.WAIT, "Check the chart's trainer.image and imagePullSecrets."
     CONFIG_MISSING = "ConfigMissing", Retry.WAIT, "Create it in the job's namespace."
+    VOLUME_UNAVAILABLE = "VolumeUnavailable", Retry.WAIT, "A claim that several nodes use must be ReadWriteMany."
+    STORAGE_SLOW = "StorageSlow", Retry.WAIT, "Training goes on. Check the store, or take checkpoints less often."
     CREATION_REFUSED = "CreationRefused", Retry.WAIT, "Check the namespace's quota and policies, and podTemplate."
 
 

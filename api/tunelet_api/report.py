@@ -59,7 +59,7 @@ class DataCounts(Record):
     examples: int
     """Rows that are trained on."""
     truncated: int
-    """Examples cut to `data.maxLength`."""
+    """Examples cut to `data.maxLength`, or to the positions that the model has."""
     dropped: int
     """Rows left out: overlong, or without a token to train."""
     validation_examples: int | None = None
@@ -125,7 +125,7 @@ def root_cause(failures: Iterable[Failure]) -> Failure | None:
 
 class Report(Facts):
     storage_trouble: Failure | None = None
-    """Why the sidecar cannot store anything at the moment."""
+    """Why checkpoints wait to be stored at the moment."""
 
 
 class Outcome(Record):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from datetime import date
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator
 
@@ -18,10 +18,12 @@ METRICS: Final = "metrics.jsonl"
 ADAPTER_CONFIG: Final = "adapter_config.json"
 ADAPTER_WEIGHTS: Final = "adapter_model.safetensors"
 PROJECTION_FILE: Final = "graph_prefix.safetensors"
+TRAINED_ON: Final = "trained_on.json"
 CHECKPOINTS: Final = "checkpoints"
 EXPORTS: Final = "exports"
 RECEIPTS: Final = "receipts"
 FINAL: Final = "final"
+MERGED: Final = "merged"
 TENSORBOARD: Final = "tensorboard"
 
 
@@ -74,6 +76,15 @@ class Manifest(Record):
     provenance: Provenance
 
 
+class TrainedOn(Record):
+    """What a checkpoint or an adapter was trained on. Not every output of format 1 has this file."""
+
+    name: str
+    """On the Hub, else its URI or its absolute path."""
+    dtype: Literal["float32", "bfloat16", "float16"]
+    """Of the frozen weights, with `auto` resolved."""
+
+
 class Receipt(Record):
     """One pod's word that its part of a checkpoint is stored."""
 
@@ -89,6 +100,8 @@ class Claim(Record):
     attempt: int
     gang: str
     resume_step: int
+    merges: bool = False
+    """Whether `merged/` is this job's, even before it has its manifest."""
     provenance: Provenance
 
 

@@ -35,7 +35,7 @@ def tunelet(
 
 
 def _need_trainer() -> None:
-    if not all(map(find_spec, ("boto3", "peft", "torch", "transformers"))):
+    if not all(map(find_spec, ("boto3", "peft", "pyarrow", "torch", "transformers"))):
         raise UserError("this command needs the training libraries: install Tunelet with its extra, [trainer]")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.basicConfig(format="%(levelname)s %(message)s")
@@ -72,6 +72,26 @@ def run(manifest: Manifest) -> None:
     from tunelet_cli.run import run_job
 
     raise typer.Exit(run_job(job, manifest.parent))
+
+
+@app.command()
+def convert(
+    checkpoint: Annotated[
+        str, typer.Argument(help="A checkpoints/step-N, as a path or s3://; with --merged, or an export.")
+    ],
+    out: Annotated[Path, typer.Argument(help="A new or empty directory.")],
+    merged: Annotated[bool, typer.Option("--merged", help="Fold the adapter into its base model.")] = False,
+    model: Annotated[
+        str | None, typer.Option(help="Where the base model is now. Default: where the job had it.")
+    ] = None,
+    endpoint: Annotated[str | None, typer.Option(help="URL of an S3-compatible store.")] = None,
+) -> None:
+    """Turn a checkpoint into Hugging Face files."""
+    _need_trainer()
+    from tunelet_cli.convert import convert_folder
+
+    convert_folder(checkpoint, out, merged, model, endpoint)
+    print(out)
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 """`tunelet preview`: the examples exactly as `stage` makes them."""
 
 import json
+import logging
 import re
 import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from datetime import date
 from itertools import groupby, islice
 from pathlib import Path
@@ -13,41 +16,74 @@ from rich.console import Console
 from rich.text import Text
 
 from tunelet_api.spec import Spec
-from tunelet_sidecar.dataset import prepare
-from tunelet_sidecar.inputs import fetch_inputs, fetch_model
-from tunelet_trainer.data.chat import ChatEncoder, Example, load_tokenizer
+from tunelet_sidecar.dataset import Tokenization
+from tunelet_sidecar.inputs import fetch_inputs
+from tunelet_sidecar.model_files import fetch_model
+from tunelet_trainer.data.chat import Example
+from tunelet_trainer.data.examples import Preparation
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _printable(text: str) -> str:
+    """A row must not be able to drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _marked(example: Example, tokenizer: Any) -> Text:
     text = Text()
     for trained, run in groupby(zip(example.ids, example.trained, strict=True), key=lambda token: token[1]):
-        # A row must not be able to drive the terminal.
-        part = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], tokenizer.decode([index for index, _ in run]))
+        part = _printable(tokenizer.decode([index for index, _ in run]))
         text.append(f"⟦{part}⟧" if trained else part, style="bold green" if trained else "dim")
     return text
+
+
+def _percentiles(lengths: Counter[int]) -> str:
+    values = sorted(lengths)
+    reached = np.cumsum([lengths[value] for value in values])
+    shares = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
+    return ", ".join(
+        f"{name} {values[np.searchsorted(100 * reached, at * reached[-1])]}" for name, at in shares.items()
+    )
+
+
+def _summary(preparation: Preparation, examples: Iterable[Example]) -> Iterator[str]:
+    tokens = trained = 0
+    for example in examples:
+        tokens, trained = tokens + len(example), trained + int(example.trained.sum())
+    counts = preparation.counts
+    yield f"{counts.rows} rows: {counts.examples} examples, {counts.truncated} truncated, {counts.dropped} dropped"
+    yield f"{tokens} tokens, {trained / tokens:.0%} of them trained"
+    yield f"Tokens in a row, before any cut: {_percentiles(preparation.lengths)}"
+
+
+def _shown(examples: Iterable[Example], limit: int, tokenizer: Any, console: Console) -> Iterator[Example]:
+    for number, example in enumerate(examples, 1):
+        if number <= limit:
+            console.rule(f"example {number}: {example.trained.sum()} of {len(example)} tokens trained, in ⟦ ⟧")
+            console.print(_marked(example, tokenizer))
+        yield example
 
 
 def show(spec: Spec, limit: int | None, as_json: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="tunelet-") as downloads:
         inputs = fetch_inputs(spec, Path(downloads))
-        tokenizer = load_tokenizer(fetch_model(spec, Path(downloads), None, weights=False).folder, spec.model.uri)
-        encoder = ChatEncoder(tokenizer, spec.data, date.today())
-        preparation = prepare(inputs.train, inputs.table, spec, encoder)
+        tokenization = Tokenization(spec, fetch_model(spec, Path(downloads), None, weights=False).folder, date.today())
+        train = tokenization.prepare(inputs.train, inputs.table)
         if as_json:
-            for example in islice(preparation, limit):
+            for example in islice(train, limit):
                 labels = np.where(example.trained, example.ids, -100)
                 print(json.dumps({"inputIds": example.ids.tolist(), "labels": labels.tolist()}))
-            return
-        console, tokens, trained = Console(soft_wrap=True, highlight=False), 0, 0
-        for number, example in enumerate(preparation, 1):
-            tokens, trained = tokens + len(example), trained + int(example.trained.sum())
-            if number <= (limit or 5):
-                console.rule(f"example {number}: {example.trained.sum()} of {len(example)} tokens trained, in ⟦ ⟧")
-                console.print(_marked(example, tokenizer))
-        counts = preparation.counts
-        console.print(
-            f"{counts.rows} rows: {counts.examples} examples, {counts.truncated} truncated, {counts.dropped} dropped; "
-            f"{tokens} tokens, {trained / tokens:.0%} of them trained"
-        )
+        else:
+            console = Console(soft_wrap=True, highlight=False, markup=False)
+            summaries = {
+                "data.train": list(_summary(train, _shown(train, limit or 5, tokenization.tokenizer, console)))
+            }
+            if inputs.validation:
+                validation = tokenization.prepare(inputs.validation, inputs.validation_table or inputs.table)
+                summaries["data.validation"] = list(_summary(validation, validation))
+            for title, lines in summaries.items():
+                console.rule(title)
+                console.print("\n".join(lines))
+        for notice in (*inputs.notices(spec), *train.notices):
+            logging.warning("%s", _printable(notice))

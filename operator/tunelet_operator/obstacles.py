@@ -1,5 +1,7 @@
 """Why an attempt's pods do not start."""
 
+import re
+
 from tunelet_api.reasons import JobError, Reason
 from tunelet_operator.names import Object
 from tunelet_operator.observed import condition_of, container_statuses, has_started
@@ -11,6 +13,7 @@ _WAITING = {
     "ImagePullBackOff": Reason.IMAGE_UNAVAILABLE,
     "InvalidImageName": Reason.IMAGE_UNAVAILABLE,
 }
+_VOLUME_EVENTS = {"FailedAttachVolume": Reason.VOLUME_UNAVAILABLE, "FailedMount": Reason.CONFIG_MISSING}
 
 
 def obstacle(job: Object, pods: list[Object], warnings: list[Object]) -> JobError | None:
@@ -22,6 +25,8 @@ def obstacle(job: Object, pods: list[Object], warnings: list[Object]) -> JobErro
     for pod in pods:
         name, scheduled = pod["metadata"]["name"], condition_of(pod, "PodScheduled")
         if scheduled.get("reason") == "Unschedulable":
+            if absent := re.search(r'persistentvolumeclaim "[^"]+" not found', scheduled.get("message", "")):
+                return JobError(Reason.CONFIG_MISSING, f"Pod {name} cannot start: {absent[0]}")
             return JobError(Reason.UNSCHEDULABLE, f"Pod {name} fits no node: {scheduled.get('message', '')}")
         for container in container_statuses(pod):
             waiting = container["state"].get("waiting", {})
@@ -30,8 +35,9 @@ def obstacle(job: Object, pods: list[Object], warnings: list[Object]) -> JobErro
                 pulling = reason == Reason.IMAGE_UNAVAILABLE
                 cause = f"the image {container['image']} cannot be pulled" if pulling else waiting.get("message")
                 return JobError(reason, f"Pod {name} cannot start: {cause}")
-        if not has_started(pod) and (message := warning(pod, "FailedMount")):
-            return JobError(Reason.CONFIG_MISSING, f"Pod {name} cannot start: {message}")
+        for event, reason in _VOLUME_EVENTS.items() if not has_started(pod) else ():
+            if message := warning(pod, event):
+                return JobError(reason, f"Pod {name} cannot start: {message}")
     if len(pods) < job["spec"]["completions"] and (message := warning(job, "FailedCreate")):
         return JobError(Reason.CREATION_REFUSED, message)
     return None

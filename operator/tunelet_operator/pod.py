@@ -2,6 +2,7 @@
 
 import json
 
+from tunelet_api import volumes
 from tunelet_api.placement import PROGRAMS, variable
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT
@@ -13,6 +14,7 @@ from tunelet_operator.names import Object
 
 _WORK, _JOB = "/tunelet/work", "/tunelet/job"
 _RENDEZVOUS_PORT = 29500
+_IMAGE_USER = 65532
 _REQUESTS = {
     "stage": {"cpu": "500m", "memory": "1Gi"},
     "sidecar": {"cpu": "100m", "memory": "1Gi"},
@@ -86,6 +88,20 @@ def _containers(spec: Spec, config: Config, placement: list[Object]) -> Object:
     return {"initContainers": [stage, sidecar], "containers": [trainer]}
 
 
+def _mount_claims(pod: Object, spec: Spec) -> None:
+    uses = set(volumes.uses(spec))
+    for number, claim in enumerate(sorted({use.claim for use in uses})):
+        name, own = f"claim-{number}", [use for use in uses if use.claim == claim]
+        source = {"claimName": claim, "readOnly": not any(use.writes for use in own)}
+        pod["volumes"].append({"name": name, "persistentVolumeClaim": source})
+        for container in (*pod["initContainers"], *pod["containers"]):
+            if writes := [use.writes for use in own if use.container == container["name"]]:
+                mount = {"name": name, "mountPath": str(volumes.MOUNTS / claim), "readOnly": not any(writes)}
+                container["volumeMounts"].append(mount)
+    if any(use.writes for use in uses):  # A new volume belongs to root.
+        pod["securityContext"] |= {"fsGroup": _IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"}
+
+
 def _settle_resources(container: Object) -> None:
     """After the merge, so that a default request never exceeds the user's limit."""
     resources = container.setdefault("resources", {})
@@ -99,7 +115,7 @@ def _settle_resources(container: Object) -> None:
 
 def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> Object:
     job_file = {"path": "job.json", "fieldRef": {"fieldPath": f"metadata.annotations['{names.JOB_ANNOTATION}']"}}
-    ours = {
+    ours: Object = {
         "metadata": {
             "annotations": {
                 "kubectl.kubernetes.io/default-container": "trainer",
@@ -121,6 +137,7 @@ def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) 
             **_containers(job.spec, config, _placement(owner, attempt)),
         },
     }
+    _mount_claims(ours["spec"], job.spec)
     try:
         pod = merge_template(ours, job.spec.pod_template)
         for container in (*pod["spec"]["initContainers"], *pod["spec"]["containers"]):

@@ -34,6 +34,7 @@ SETTINGS = {
     "expertParallel": {"parallel": {"processesPerNode": 2, "expertParallel": 2}},
     "expertsOnCpu": {"parallel": {"expertsOnCpu": True}},
     "evaluation.exactMatch": {"evaluation": {"exactMatch": True}, "data": {"validationFraction": 0.1}},
+    "output.merged": {"output": {"merged": True}},
     "data.lossOn: all": {"data": {"lossOn": "all"}},
 }
 
@@ -47,19 +48,35 @@ def together(*names):
 
 # Sections that break one rule each, and what both `tunelet validate` and the API server then say.
 BROKEN_RULES = [
-    ({"model": {"uri": "gs://bucket/model"}}, "uri must be hf://, s3:// or a path"),
+    ({"model": {"uri": "gs://bucket/model"}}, "uri must be hf://, s3://, pvc:// or a path"),
     ({"model": {"revision": "v2"}}, "revision applies only to an hf:// model"),
-    ({"data": {"train": ["s3://a/b.csv", "https://c/d.csv"]}}, "each of train must be hf://, s3:// or a path"),
+    ({"data": {"train": ["s3://a/b.csv", "https://c/d.csv"]}}, "each of train must be hf://, s3://, pvc:// or a path"),
     ({"data": {"columns": {"messages": "a", "prompt": "b"}}}, "name either messages, or prompt and completion"),
-    ({"data": {"format": "messages", "columns": {"prompt": 0}}}, "format messages has no prompt or completion column"),
-    (
-        {"data": {"format": "promptCompletion", "columns": {"messages": "a"}}},
-        "format promptCompletion has no messages column",
+    ({"data": {"columns": {"text": "a", "system": "b"}}}, "text goes with no other column"),
+    *(
+        ({"data": {"format": name, "columns": {column: 0}}}, f"format {name} has no such column as {columns}")
+        for name, column, columns in (
+            ("messages", "prompt", "prompt, input, completion, text"),
+            ("sharegpt", "text", "prompt, input, completion, text"),
+            ("alpaca", "text", "messages, text"),
+            ("promptCompletion", "messages", "messages, text"),
+            ("text", "tools", "prompt, input, completion, system, messages, tools"),
+        )
     ),
+    (
+        {"data": {"chatTemplate": "llama3"}},
+        "chatTemplate must be auto, chatml, zephyr, alpaca, plain, none, or the text of a Jinja template",
+    ),
+    ({"model": {"cache": "s3://a/b"}}, "cache must be pvc:// or a path"),
+    (
+        {"model": {"uri": "pvc://a/b", "cache": "pvc://a/c"}},
+        "cache applies only to an hf:// or s3:// model; any other is read in place",
+    ),
+    ({"checkpoint": {"resumeFrom": "hf://a/b"}}, "resumeFrom must be s3://, pvc:// or a path"),
     ({"training": {"warmupRatio": 0.1, "warmupSteps": 0}}, "set at most one of warmupRatio, warmupSteps"),
     ({"checkpoint": {"everySteps": 5, "perEpoch": 2}}, "set at most one of everySeconds, everySteps, perEpoch"),
-    ({"output": {"uri": "hf://me/adapter"}}, "uri must be s3:// or a path"),
-    ({"data": {"validation": ["gs://a/b.csv"]}}, "each of validation must be hf://, s3:// or a path"),
+    ({"output": {"uri": "hf://me/adapter"}}, "uri must be s3://, pvc:// or a path"),
+    ({"data": {"validation": ["gs://a/b.csv"]}}, "each of validation must be hf://, s3://, pvc:// or a path"),
     (
         {"data": {"validation": ["s3://a/b.csv"], "validationFraction": 0.1}},
         "set at most one of validation, validationFraction",
@@ -69,16 +86,16 @@ BROKEN_RULES = [
         {"data": {"validationFraction": 0.1}, "evaluation": {"perEpoch": 1, "everySteps": 1}},
         "set at most one of perEpoch, everySteps",
     ),
-    ({"lora": {"initFrom": "gs://a/b"}}, "initFrom must be hf://, s3:// or a path"),
+    ({"lora": {"initFrom": "gs://a/b"}}, "initFrom must be hf://, s3://, pvc:// or a path"),
     ({"method": "full", "lora": {"rank": 4}}, "method: full has no adapter; remove lora, or use method: lora"),
     (
         {"model": {"quantization": {"bits": 8, "type": "nf4"}}},
         "type, doubleQuant, computeDtype and storageDtype apply only to bits: 4",
     ),
-    ({"graphPrefix": {"embeddings": "gs://a/b.npy"}}, "embeddings must be hf://, s3:// or a path"),
+    ({"graphPrefix": {"embeddings": "gs://a/b.npy"}}, "embeddings must be hf://, s3://, pvc:// or a path"),
     (
         {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "gs://a/b.npy"}},
-        "validationEmbeddings must be hf://, s3:// or a path",
+        "validationEmbeddings must be hf://, s3://, pvc:// or a path",
     ),
     (
         {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "/b.npy"}},

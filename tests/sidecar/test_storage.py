@@ -6,8 +6,7 @@ import pytest
 from tests.kit.manifests import spec_of
 from tunelet_api.reasons import JobError
 from tunelet_sidecar.inputs import fetch_inputs, fetch_model
-from tunelet_sidecar.storage import open_store
-from tunelet_sidecar.storage import s3 as s3_store
+from tunelet_sidecar.storage import open_store, s3_client
 
 
 def store_at(place, suffix=""):
@@ -48,9 +47,9 @@ def test_of_two_swaps_from_one_version_only_the_first_wins(place):
 
 @pytest.fixture
 def fresh_clients():
-    s3_store._client.cache_clear()
+    s3_client._client.cache_clear()
     yield
-    s3_store._client.cache_clear()
+    s3_client._client.cache_clear()
 
 
 @pytest.mark.usefixtures("fresh_clients")

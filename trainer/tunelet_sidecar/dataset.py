@@ -1,6 +1,9 @@
 """Turns a job's files into examples, for `stage` and for `tunelet preview`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts
@@ -11,31 +14,46 @@ from tunelet_trainer.data.conversations import read_conversations
 from tunelet_trainer.data.examples import Preparation, held_out_count, write_examples
 from tunelet_trainer.data.graph import Table
 from tunelet_trainer.data.rows import DataFile
+from tunelet_trainer.data.tokenizer import load_tokenizer, position_limit
 from tunelet_trainer.workdir import WorkDir
 
 
-def prepare(files: Sequence[DataFile], table: DataFile | None, spec: Spec, encoder: ChatEncoder) -> Preparation:
-    conversations = read_conversations(files, spec.data, spec.graph_prefix.id_column if spec.graph_prefix else None)
-    return Preparation(conversations, encoder, spec.data, Table(table) if table else None)
+@dataclass(frozen=True)
+class Findings:
+    counts: DataCounts
+    prefix_width: int | None
+    has_dialogues: bool
+    notices: list[str]
 
 
-def write_dataset(work: WorkDir, inputs: Inputs, encoder: ChatEncoder) -> tuple[DataCounts, int | None]:
-    """Gives the counts, and the width of the graph embeddings."""
-    spec = work.job.spec
-    train = prepare(inputs.train, inputs.table, spec, encoder)
-    validation = prepare(inputs.validation, inputs.validation_table or inputs.table, spec, encoder)
-    if train.table and validation.table and train.table.width != validation.table.width:
-        widths = (f"{table.name} has {table.width} columns" for table in (train.table, validation.table))
-        raise JobError(Reason.EMBEDDINGS_INVALID, ", but ".join(widths))
-    write_examples(train, work.examples)
-    counts = train.counts
-    if inputs.validation:
-        write_examples(validation, work.validation)
-        counts.validation_examples = validation.counts.examples
-        counts.rows += validation.counts.rows
-        counts.truncated += validation.counts.truncated
-        counts.dropped += validation.counts.dropped
-    elif spec.data.validation_fraction:
-        counts.validation_examples = held_out_count(counts.examples, spec.data.validation_fraction)
-        counts.examples -= counts.validation_examples
-    return counts, train.table.width if train.table else None
+class Tokenization:
+    def __init__(self, spec: Spec, model_dir: Path, today: date) -> None:
+        self._spec, self._positions = spec, position_limit(model_dir)
+        self.tokenizer = load_tokenizer(model_dir, spec.model.uri, spec.data.chat_template)
+        self.encoder = ChatEncoder(self.tokenizer, spec.data, today)
+
+    def prepare(self, files: Sequence[DataFile], table: DataFile | None) -> Preparation:
+        data, prefix = self._spec.data, self._spec.graph_prefix
+        conversations = read_conversations(files, data, prefix.id_column if prefix else None)
+        return Preparation(conversations, self.encoder, data, Table(table) if table else None, self._positions)
+
+    def write(self, work: WorkDir, inputs: Inputs) -> Findings:
+        train, validation = self.prepare(inputs.train, inputs.table), None
+        if inputs.validation:
+            validation = self.prepare(inputs.validation, inputs.validation_table or inputs.table)
+        if validation and train.table and validation.table and train.table.width != validation.table.width:
+            widths = (f"{table.name} has {table.width} columns" for table in (train.table, validation.table))
+            raise JobError(Reason.EMBEDDINGS_INVALID, ", but ".join(widths))
+        write_examples(train, work.examples)
+        counts = train.counts
+        if validation:
+            write_examples(validation, work.validation)
+            counts.validation_examples = validation.counts.examples
+            counts.rows += validation.counts.rows
+            counts.truncated += validation.counts.truncated
+            counts.dropped += validation.counts.dropped
+        elif fraction := self._spec.data.validation_fraction:
+            counts.validation_examples = held_out_count(counts.examples, fraction)
+            counts.examples -= counts.validation_examples
+        notices = [*inputs.notices(self._spec), *train.notices]
+        return Findings(counts, train.table.width if train.table else None, train.has_dialogues, notices)

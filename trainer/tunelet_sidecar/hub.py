@@ -1,4 +1,4 @@
-"""Downloads from Hugging Face, into its own cache."""
+"""Downloads from Hugging Face, into its own cache unless given another."""
 
 from collections.abc import Sequence
 from glob import escape
@@ -10,7 +10,9 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from tunelet_api.reasons import JobError, Reason
 
 
-def snapshot(repo: str, revision: str, allow: Sequence[str], ignore: Sequence[str], absent: Reason) -> Path:
+def snapshot(
+    repo: str, revision: str, allow: Sequence[str], ignore: Sequence[str], absent: Reason, cache: Path | None = None
+) -> Path:
     """The folder's name is the commit. `repo` is `owner/name`, with `datasets/` in front for a data set."""
     kind = "dataset" if repo.startswith("datasets/") else "model"
     try:
@@ -18,6 +20,7 @@ def snapshot(repo: str, revision: str, allow: Sequence[str], ignore: Sequence[st
             repo.removeprefix("datasets/"),
             repo_type=kind,
             revision=revision,
+            cache_dir=cache,
             allow_patterns=list(allow),
             ignore_patterns=list(ignore),
         )
@@ -32,11 +35,11 @@ def snapshot(repo: str, revision: str, allow: Sequence[str], ignore: Sequence[st
     return Path(folder)
 
 
-def data_path(uri: str, absent: Reason) -> Path:
-    """The file or folder `hf://[datasets/]owner/name[@revision]/path`."""
+def data_path(uri: str, suffixes: Sequence[str], absent: Reason) -> Path:
+    """The file `hf://[datasets/]owner/name[@revision]/path`, or that folder with the files that have these endings."""
     parts = uri.removeprefix("hf://").strip("/").split("/")
     length = 3 if parts[0] == "datasets" else 2
     repo, _, revision = "/".join(parts[:length]).partition("@")
     inner = "/".join(parts[length:])
-    patterns = [escape(inner), f"{escape(inner)}/*"] if inner else ["*"]
+    patterns = [escape(inner), *(f"{escape(inner)}/*{suffix}".lstrip("/") for suffix in suffixes)]
     return snapshot(repo, revision or "main", patterns, (), absent) / inner

@@ -1,10 +1,9 @@
-"""Finds a job's data, tables, starting points and model. What is local is read in place; the rest is downloaded."""
+"""Finds a job's data, tables and starting points. What is local is read in place; the rest is downloaded."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from itertools import count
+from itertools import count, product
 from pathlib import Path, PurePosixPath
 
 from tunelet_api import identity
@@ -12,20 +11,14 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
 from tunelet_sidecar import hub
-from tunelet_sidecar.storage import open_store
+from tunelet_sidecar.model_files import fetch_model
+from tunelet_sidecar.storage import for_each, local_path, open_store
+from tunelet_sidecar.storage.store import sha256_of
 from tunelet_trainer.data.rows import SUFFIXES, DataFile
 
-_DESCRIPTION = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
-_WEIGHTS = ("*.safetensors",)
-# Repositories also hold their weights in other frameworks' layouts.
-_NOT_THE_MODEL = ("*/*", "consolidated*")
+__all__ = ["Inputs", "fetch_inputs", "fetch_model"]
 
-
-@dataclass(frozen=True)
-class ModelSource:
-    folder: Path
-    name: str
-    revision: str | None = None
+_HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,10 +37,12 @@ class Inputs:
         others = (*self.validation, self.table, self.validation_table, *self.adapter, self.projection)
         return identity.digest([sha256_of(file.path) for file in (*self.train, *others) if file])
 
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def notices(self, spec: Spec) -> Iterator[str]:
+        """A folder easily takes in more than was meant."""
+        for uri, file in product(spec.data.train, self.train):
+            if file.name.startswith(folder := f"{uri.rstrip('/')}/") and _HELD_OUT.search(file.name[len(folder) :]):
+                yield f"data.train takes in {file.name[len(folder) :]}, whose name suggests held-out data"
+                return
 
 
 def _data_names(names: Iterable[str]) -> list[str]:
@@ -72,16 +67,17 @@ def _s3_data(uri: str, spec: Spec, downloads: Path) -> Iterator[DataFile]:
     if not uri.endswith("/") and store.download("", downloads / "0"):
         yield DataFile(downloads / "0", uri)
         return
-    for number, name in enumerate(_data_names(store.sizes(""))):
-        if store.download(name, downloads / str(number)):
-            yield DataFile(downloads / str(number), store.uri(name))
+    paths = {name: downloads / str(number) for number, name in enumerate(_data_names(store.sizes("")))}
+    fetched = for_each(lambda name: store.download(name, paths[name]), paths)
+    yield from (DataFile(path, store.uri(name)) for name, path in paths.items() if fetched[name])
 
 
 def _find(uri: str, spec: Spec, downloads: Path, absent: Reason) -> list[DataFile]:
     try:
         if uri.startswith("s3://"):
             return list(_s3_data(uri, spec, downloads))
-        found = list(_local_data(hub.data_path(uri, absent) if "://" in uri else Path(uri).expanduser(), uri))
+        path = hub.data_path(uri, SUFFIXES, absent) if uri.startswith("hf://") else local_path(uri)
+        found = list(_local_data(path, uri))
         for file in found:
             file.path.open("rb").close()
     except PermissionError as error:
@@ -120,33 +116,3 @@ def fetch_inputs(spec: Spec, downloads: Path) -> Inputs:
         adapter=[file(start, no_start, name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)] if start else [],
         projection=file(prefix.init_from, no_start, PROJECTION_FILE) if prefix and prefix.init_from else None,
     )
-
-
-def fetch_model(spec: Spec, downloads: Path, revision: str | None, weights: bool) -> ModelSource:
-    """Without `weights`, only the configuration and the tokenizer."""
-    uri, wanted = spec.model.uri, (*_DESCRIPTION, *(_WEIGHTS if weights else ()))
-    if uri.startswith("hf://"):
-        repo = uri.removeprefix("hf://").strip("/")
-        folder = hub.snapshot(repo, revision or spec.model.revision, wanted, _NOT_THE_MODEL, Reason.MODEL_NOT_FOUND)
-        source = ModelSource(folder, repo, folder.name)
-    elif uri.startswith("s3://"):
-        store, source = open_store(uri, spec.storage), ModelSource(downloads / "model", uri)
-        for name in store.sizes(""):
-            if _matches(name, wanted) and not _matches(name, _NOT_THE_MODEL) and not (source.folder / name).exists():
-                store.download(name, source.folder / name)
-    else:
-        folder = Path(uri).expanduser().resolve()
-        if not folder.is_dir():
-            raise JobError(
-                Reason.MODEL_NOT_FOUND, f"There is no directory {uri}; a Hugging Face name needs hf:// in front"
-            )
-        source = ModelSource(folder, str(folder))
-    if not (source.folder / "config.json").is_file():
-        raise JobError(Reason.MODEL_NOT_FOUND, f"There is no config.json in {uri}")
-    if weights and not any(source.folder.glob("*.safetensors")):
-        raise JobError(Reason.MODEL_INVALID, f"{uri} has no safetensors weights, and pickled ones are not loaded")
-    return source
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)

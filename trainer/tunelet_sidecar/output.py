@@ -1,7 +1,12 @@
-"""The folders under `output.uri`. Each is made whole by its manifest, written last and deleted first."""
+"""The folders under `output.uri`. Each is made whole by its manifest, written last and deleted first.
+
+No write replaces a file. So a pod that has lost the claim in mid-upload, or slept through losing it, cannot undo its
+successor's work: it would have to delete that file first, and asks `guard` before it does.
+"""
 
 import hashlib
 import uuid
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,21 +15,26 @@ from pydantic import ValidationError
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Artifact, StoredCheckpoint
 from tunelet_api.schema import Record
+from tunelet_api.spec import Storage
 from tunelet_api.stored import (
     CHECKPOINTS,
+    EXPORTS,
     FINAL,
     FORMAT_VERSION,
     MANIFEST,
+    MERGED,
     Files,
     Manifest,
+    Provenance,
     StoredFile,
     step_folder,
     step_of,
 )
-from tunelet_sidecar.inputs import sha256_of
-from tunelet_sidecar.storage.store import Store
+from tunelet_sidecar.storage import for_each, local_path, open_store
+from tunelet_sidecar.storage.store import Store, sha256_of
 
 R = TypeVar("R", bound=Record)
+Guard = Callable[[], None]
 
 
 class _Header(Record):
@@ -49,6 +59,11 @@ def decode(content: bytes, kind: type[R], uri: str) -> R | None:
 
 def _describe(path: Path) -> StoredFile:
     return StoredFile(size=path.stat().st_size, sha256=sha256_of(path))
+
+
+def describe(folder: Path) -> Files:
+    paths = sorted(filter(Path.is_file, folder.rglob("*")))
+    return {path.relative_to(folder).as_posix(): _describe(path) for path in paths}
 
 
 class Output:
@@ -87,12 +102,23 @@ class Output:
         digest = found and hashlib.sha256(found.content).hexdigest()
         return Artifact(uri=self.store.uri(FINAL), digest=f"sha256:{digest}") if found else None
 
-    def upload(self, source: Path, folder: str) -> Files:
-        files = {}
-        for path in sorted(filter(Path.is_file, source.rglob("*"))):
-            name = path.relative_to(source).as_posix()
-            files[name] = _describe(path)
-            self.store.upload(path, f"{folder}/{name}")
+    def upload(self, source: Path, folder: str, guard: Guard = lambda: None) -> Files:
+        """What an interrupted upload has stored already is not sent again."""
+        guard()
+        files, present = describe(source), self.store.sizes(folder)
+
+        def send(name: str) -> None:
+            key = f"{folder}/{name}"
+            if name not in present and self.store.upload(source / name, key):
+                return
+            if self.store.sha256(key) != files[name].sha256:
+                guard()
+                self.store.delete(f"{folder}/{MANIFEST}")
+                self.store.delete(key)
+                if not self.store.upload(source / name, key):
+                    raise JobError(Reason.STORAGE_UNAVAILABLE, f"Another writer is at {self.store.uri(key)}")
+
+        for_each(send, files)
         return files
 
     def altered(self, folder: str, files: Files) -> list[str]:
@@ -100,22 +126,59 @@ class Output:
         sizes = self.store.sizes(folder)
         return [name for name, file in files.items() if sizes.get(name) != file.size]
 
-    def commit(self, folder: str, manifest: Manifest) -> None:
+    def commit(self, folder: str, manifest: Manifest, guard: Guard = lambda: None) -> None:
+        key = f"{folder}/{MANIFEST}"
+        found = self.store.read(key)  # Before the guard, so that a successor's is not the one that is replaced.
+        guard()
         if self.altered(folder, manifest.files):
             raise JobError(Reason.STORAGE_UNAVAILABLE, f"{self.store.uri(folder)} lacks files that were sent to it")
-        self.store.write(f"{folder}/{MANIFEST}", encode(manifest))
+        # Another pod of this gang may get there first.
+        written = self.store.swap(key, encode(manifest), found.version if found else None)
+        if not written and self.manifest(folder) != manifest:
+            raise JobError(Reason.STORAGE_UNAVAILABLE, f"Another writer is at {self.store.uri(key)}")
+
+    def publish(self, source: Path, folder: str, step: int, provenance: Provenance, guard: Guard) -> None:
+        """Every file is read back before the manifest vouches for it."""
+        files = self.upload(source, folder, guard)
+        for name, stored in for_each(lambda name: self.store.sha256(f"{folder}/{name}"), files).items():
+            if stored != files[name].sha256:
+                raise JobError(Reason.STORAGE_UNAVAILABLE, f"{self.store.uri(folder)}/{name} is not what was sent")
+        self.commit(folder, Manifest(step=step, files=files, provenance=provenance), guard)
+
+    def required_manifest(self, folder: str) -> Manifest:
+        if (manifest := self.manifest(folder)) is None:
+            raise JobError(Reason.CHECKPOINT_INVALID, f"{self.store.uri(folder)} has no readable {MANIFEST}")
+        return manifest
+
+    def fetch(self, folder: str, manifest: Manifest, names: Iterable[str], target: Path) -> None:
+        """Checked against the manifest. `target` may be where the files lie already."""
+
+        def get(name: str) -> None:
+            key, path = f"{folder}/{name}", target / name
+            there = path.is_file() if target == self.store.in_place(folder) else self.store.download(key, path)
+            if not there or _describe(path) != manifest.files.get(name):
+                uri = self.store.uri(key)
+                raise JobError(Reason.CHECKPOINT_INVALID, f"{uri} is missing or does not match its checksum")
+
+        for_each(get, names)
 
     def download(self, folder: str, target: Path) -> Manifest:
-        """Every file, checked against the manifest."""
-        manifest = self.manifest(folder)
-        if manifest is None:
-            raise JobError(Reason.CHECKPOINT_INVALID, f"{self.store.uri(folder)} has no readable {MANIFEST}")
-        for name, expected in manifest.files.items():
-            if not self.store.download(f"{folder}/{name}", target / name) or _describe(target / name) != expected:
-                uri = self.store.uri(f"{folder}/{name}")
-                raise JobError(Reason.CHECKPOINT_INVALID, f"{uri} is missing or does not match its checksum")
+        manifest = self.required_manifest(folder)
+        self.fetch(folder, manifest, manifest.files, target)
         return manifest
+
+    def abort_uploads(self) -> None:
+        self.store.abort_uploads((CHECKPOINTS, EXPORTS, FINAL, MERGED))
 
     def delete(self, folder: str) -> None:
         for name in sorted(self.store.sizes(folder), key=lambda name: name != MANIFEST):
             self.store.delete(f"{folder}/{name}")
+
+
+def open_folder(uri: str, storage: Storage) -> tuple[Output, str]:
+    """A folder that a user names, as the place that it lies in and its name there."""
+    whole = uri.rstrip("/") if "://" in uri else str(local_path(uri).resolve())
+    place, _, name = whole.rpartition("/")
+    if place.endswith(":/"):  # The top of a bucket or a claim.
+        raise JobError(Reason.INVALID_SPEC, f"{uri} names no folder")
+    return Output(open_store(place or "/", storage)), name

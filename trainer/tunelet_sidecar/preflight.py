@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from tunelet_api.spec import Spec
 from tunelet_sidecar.inputs import Inputs
+from tunelet_sidecar.merge import refuse_if_quantized
 from tunelet_sidecar.starting_point import adapter_values, projection_values
 from tunelet_trainer.model.base import outline
 from tunelet_trainer.model.experts import fused_experts
@@ -16,6 +17,8 @@ from tunelet_trainer.model.learner import Learner
 def preflight(spec: Spec, model_dir: Path, inputs: Inputs, prefix_width: int | None, first_values: Path) -> list[str]:
     """Writes what `initFrom` gives to `first_values`, and returns the job's notices."""
     learner = Learner(outline(model_dir, spec), spec, prefix_width)
+    if spec.output.merged:
+        refuse_if_quantized(learner.model, spec.model.uri)
     given = adapter_values(learner, *inputs.adapter) if inputs.adapter else {}
     given |= projection_values(learner, inputs.projection) if inputs.projection else {}
     if given:
@@ -28,8 +31,7 @@ def preflight(spec: Spec, model_dir: Path, inputs: Inputs, prefix_width: int | N
         notices.append(
             "The adapter goes on from lora.initFrom, but the projection starts afresh: see graphPrefix.initFrom"
         )
-    # They share a pod's termination message with its failure.
-    return [notice.encode("ascii", "backslashreplace").decode()[:200] for notice in notices[:5]]
+    return notices
 
 
 def _frozen_values(module: torch.nn.Module) -> int:

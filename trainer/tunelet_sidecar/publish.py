@@ -1,7 +1,11 @@
-"""Pod 0's part: prunes, and makes exports and `final/` from checkpoints as they lie in the store."""
+"""Pod 0's part: prunes, and makes exports, `merged/` and `final/` from checkpoints as they lie in the store."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
@@ -10,27 +14,43 @@ from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
     FINAL,
+    MERGED,
     METRICS,
     RECEIPTS,
-    Manifest,
     StepMetrics,
     best_of,
     parse_metrics,
     step_folder,
 )
 from tunelet_sidecar import claim
-from tunelet_sidecar.card import model_card
-from tunelet_sidecar.output import Output
+from tunelet_sidecar.card import PLOT, model_card
+from tunelet_sidecar.output import Guard, Output
+from tunelet_sidecar.plot import loss_plot
 from tunelet_sidecar.prune import kept_steps, obsolete
 from tunelet_trainer.process import log
-from tunelet_trainer.workdir import WorkDir
+from tunelet_trainer.workdir import Staged, WorkDir
+
+if TYPE_CHECKING:
+    from tunelet_sidecar.export import Exporter
+
+
+@contextmanager
+def _restarting_on_damage() -> Iterator[None]:
+    try:
+        yield
+    except JobError as error:
+        if error.reason != Reason.CHECKPOINT_INVALID:
+            raise
+        raise JobError(Reason.CHECKPOINT_DAMAGED, str(error)) from None
 
 
 class Publisher:
-    def __init__(self, work: WorkDir, output: Output) -> None:
-        self._work, self._output = work, output
+    def __init__(self, work: WorkDir, output: Output, staged: Staged | None = None) -> None:
+        self._work, self._output, self._staged = work, output, staged or work.staged
+        self._guard: Guard = partial(claim.confirm, output, work.placement.gang)
         self._damaged: set[int] = set()
-        self._converted: int | None = None
+        self._made: dict[str, int] = {}
+        """The step that each folder in the scratch space holds, so that a retried upload converts nothing again."""
 
     def advance(self, checkpoints: dict[int, bool]) -> bool:
         """Does the next thing that the listing calls for, and tells whether there was one."""
@@ -38,67 +58,94 @@ class Publisher:
         exports, history = output.steps(EXPORTS), self._history(checkpoints)
         kept = kept_steps(checkpoints, settings.keep, history)
         for folder in obsolete(checkpoints, exports, output.steps(RECEIPTS), kept):
-            claim.confirm(output, self._work.placement.gang)
+            self._guard()
             output.delete(folder)
 
         lacking = [step for step in kept if not exports.get(step) and step not in self._damaged]
         if lacking and settings.export == "every":
-            try:
-                self._publish(lacking[-1], step_folder(EXPORTS, lacking[-1]), lacking[-1])
-            except JobError as error:
-                if error.reason != Reason.CHECKPOINT_INVALID:
-                    raise
-                log.warning("Step %d gets no export: %s", lacking[-1], error)
-                self._damaged.add(lacking[-1])
+            self._export(lacking[-1])
             return True
-        # Last of all, since the pods end once it is there.
-        if self._work.staged.total_steps in kept and output.artifact() is None:
+        if self._staged.total_steps in kept and output.artifact() is None:
             best = best_of(history)
-            self._publish(best.step if best else kept[-1], FINAL, kept[-1])
+            self._conclude(best.step if best else kept[-1])
             return True
         return False
 
+    def _export(self, step: int) -> None:
+        try:
+            self._publish(self._converted(step), step_folder(EXPORTS, step), step, self._metrics(step))
+        except JobError as error:
+            if error.reason != Reason.CHECKPOINT_INVALID:
+                raise
+            log.warning("Step %d gets no export: %s", step, error)
+            self._damaged.add(step)
+        if step != self._staged.total_steps:  # `final/` is made of those files too.
+            self._made.clear()
+            shutil.rmtree(self._work.scratch, ignore_errors=True)
+
+    def _conclude(self, step: int) -> None:
+        last = self._staged.total_steps
+        with _restarting_on_damage():
+            metrics = self._metrics(last)
+        with _restarting_on_damage() if step == last else nullcontext():  # No restart brings an earlier best back.
+            export = self._converted(step)
+        if self._work.job.spec.output.merged and self._output.manifest(MERGED) is None:
+            self.publish_merged(export, step, metrics)
+        self._output.abort_uploads()
+        self._publish(export, FINAL, step, metrics)  # Last of all, since the pods end once it is there.
+        if step != last:
+            log.info("It is step %d, which had the lowest evalLoss", step)
+
     def _metrics(self, step: int) -> bytes:
-        key = f"{step_folder(CHECKPOINTS, step)}/{METRICS}"
-        if found := self._output.store.read(key):
-            return found.content
-        raise JobError(Reason.CHECKPOINT_INVALID, f"{self._output.store.uri(key)} is missing")
+        folder, target = step_folder(CHECKPOINTS, step), self._work.scratch / "metrics"
+        self._output.fetch(folder, self._output.required_manifest(folder), [METRICS], target)
+        return (target / METRICS).read_bytes()
 
     def _history(self, checkpoints: dict[int, bool]) -> list[StepMetrics]:
         """Empty, unless the best step matters."""
         newest = kept_steps(checkpoints, 1)
-        return parse_metrics(self._metrics(newest[0])) if newest and self._work.job.spec.evaluation.keep_best else []
+        if not (newest and self._work.job.spec.evaluation.keep_best):
+            return []
+        with _restarting_on_damage():
+            return parse_metrics(self._metrics(newest[0]))
 
-    def _convert(self, step: int) -> Path:
-        """The last step's files stay, as `final/` is made of them too."""
-        # Here, so that the pods that never convert do not hold torch.
-        from tunelet_sidecar.convert import convert
-        from tunelet_sidecar.verify import verify
+    @cached_property
+    def _exporter(self) -> "Exporter":
+        from tunelet_sidecar.export import Exporter  # Here, so that the pods that never convert do not hold torch.
 
-        work = self._work
-        checkpoint, export = work.scratch / "checkpoint", work.scratch / "export"
-        if self._converted != step:
-            self._converted = None
-            shutil.rmtree(work.scratch, ignore_errors=True)
-            self._output.download(step_folder(CHECKPOINTS, step), checkpoint)
-            convert(checkpoint, export)
-            shutil.rmtree(checkpoint)
-            verify(export, work.staged.model_dir, work.staged.prefix_width)
-            shutil.copytree(work.tokenizer, export, dirs_exist_ok=True)
-            YAML().dump(work.job.for_record(), export / "job.yaml")
-            (export / "README.md").write_text(model_card(work.job, work.staged, step), encoding="utf-8")
-            self._converted = step
-        return export
+        staged = self._staged
+        return Exporter(
+            self._work.job.spec, staged.model_dir, self._work.tokenizer, staged.stop_token, staged.prefix_width
+        )
 
-    def _publish(self, step: int, folder: str, metrics_until: int) -> None:
-        work, output, export = self._work, self._output, self._convert(step)
-        (export / METRICS).write_bytes(self._metrics(metrics_until))
-        claim.confirm(output, work.placement.gang)
-        files = output.upload(export, folder)
-        claim.confirm(output, work.placement.gang)
-        output.commit(folder, Manifest(step=step, files=files, provenance=work.staged.provenance))
-        earlier = f" from step {step}, which had the lowest evalLoss" if step != metrics_until else ""
-        log.info("Published %s%s", output.store.uri(folder), earlier)
-        if step != work.staged.total_steps:
-            self._converted = None
-            shutil.rmtree(work.scratch)
+    def _fresh(self, name: str) -> Path:
+        self._made.pop(name, None)
+        shutil.rmtree(self._work.scratch / name, ignore_errors=True)
+        return self._work.scratch / name
+
+    def _converted(self, step: int) -> Path:
+        from tunelet_sidecar.export import fetch_checkpoint
+
+        if self._made.get("export") != step:
+            target = self._fresh("export")
+            checkpoint = fetch_checkpoint(self._output, step_folder(CHECKPOINTS, step), self._fresh("checkpoint"))
+            self._exporter.export(checkpoint, target)
+            self._fresh("checkpoint")
+            self._made["export"] = step
+        return self._work.scratch / "export"
+
+    def publish_merged(self, export: Path, step: int, metrics: bytes) -> None:
+        if self._made.get(MERGED) != step:
+            self._exporter.merge(export, self._fresh(MERGED))
+            self._made[MERGED] = step
+        self._publish(self._work.scratch / MERGED, MERGED, step, metrics)
+        self._fresh(MERGED)
+
+    def _publish(self, source: Path, folder: str, step: int, metrics: bytes) -> None:
+        job, staged = self._work.job, self._staged
+        (source / METRICS).write_bytes(metrics)
+        (source / PLOT).write_text(loss_plot(parse_metrics(metrics)), encoding="utf-8")
+        (source / "README.md").write_text(model_card(job, staged, step, merged=folder == MERGED), encoding="utf-8")
+        YAML().dump(job.for_record(), source / "job.yaml")
+        self._output.publish(source, folder, step, staged.provenance, self._guard)
+        log.info("Published %s", self._output.store.uri(folder))

@@ -19,7 +19,7 @@ from tunelet_sidecar.publish import Publisher
 from tunelet_sidecar.server import serve_status
 from tunelet_sidecar.storage import open_store
 from tunelet_sidecar.tracking import Tracking
-from tunelet_sidecar.upload import discard, upload_checkpoint
+from tunelet_sidecar.upload import upload_checkpoint
 from tunelet_trainer.process import failure_of, log, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir, read, write
@@ -27,6 +27,8 @@ from tunelet_trainer.workdir import WorkDir, read, write
 _POLL_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _RENEWAL_SECONDS = 600
+_RENEWED = (Reason.STORAGE_DENIED, Reason.STORAGE_UNTRUSTED)
+_LAG, _LAG_SECONDS = "lag", 10
 
 
 class Sidecar:
@@ -34,12 +36,13 @@ class Sidecar:
         self._work, self._stop = work, stop
         self._output = Output(open_store(work.job.spec.output.uri, work.job.spec.storage))
         self._publisher = Publisher(work, self._output) if work.placement.node == 0 else None
-        self._report_lock = threading.Lock()
+        self._report_lock = threading.RLock()
         self._troubles: dict[str, Failure | None] = {}
         self._uploaded = threading.Event()
 
     def run(self) -> None:
-        threading.Thread(target=self._follow_store, daemon=True).start()
+        for watch in (self._follow_store, self._watch_lag):
+            threading.Thread(target=watch, daemon=True).start()
         tracking = Tracking(self._work, self._output)
         while True:
             stopping = self._stop.is_set()
@@ -63,11 +66,28 @@ class Sidecar:
             history = parse_metrics(self._work.metrics.read_bytes()) if self._work.job.spec.evaluation.keep_best else []
             kept = kept_steps(dict.fromkeys(waiting, True), 1, history)
             for step in set(waiting) - set(kept):
-                discard(self._work, step)
-            waiting = kept
+                self._work.discard(step)
+            waiting = self._work.waiting_checkpoints()  # The trainer may drop any but the oldest.
         if waiting:
             upload_checkpoint(self._work, self._output, waiting[0])
             self._uploaded.set()
+            self._note_lag()
+
+    def _watch_lag(self) -> None:
+        """From a thread of its own, as the upload that lags may not return for minutes."""
+        while not self._stop.wait(1):
+            self._note_lag()
+
+    def _note_lag(self) -> None:
+        work, lag = self._work, None
+        with suppress(FileNotFoundError):
+            waiting, full = work.waiting_checkpoints(), work.outbox_is_full()
+            if waiting[1:] and (
+                full or time.time() > work.waiting_checkpoint(waiting[1]).stat().st_mtime + _LAG_SECONDS
+            ):
+                cause = f"Checkpoints come faster than {self._output.store.uri()} takes them"
+                lag = Failure.because(Reason.STORAGE_SLOW, cause + ", and some are skipped" * full)
+        self._trouble(_LAG, lag)
 
     def _follow_store(self) -> None:
         """Other pods commit too, so the store is polled: often after an upload and at the end, else seldom."""
@@ -96,7 +116,7 @@ class Sidecar:
                 task()
             except Exception as error:
                 failure = failure_of(error, "the sidecar")
-                renewing = failure.reason == Reason.STORAGE_DENIED and time.monotonic() < started + _RENEWAL_SECONDS
+                renewing = failure.reason in _RENEWED and time.monotonic() < started + _RENEWAL_SECONDS
                 if failure.reason != Reason.STORAGE_UNAVAILABLE and not renewing:
                     self._work.record_failure(failure)
                     return False
@@ -108,9 +128,13 @@ class Sidecar:
                 return True
 
     def _trouble(self, task: str, failure: Failure | None) -> None:
-        if self._troubles.get(task) != failure:
-            self._troubles[task] = failure
-            self._tell(storage_trouble=next(filter(None, list(self._troubles.values())), None))
+        with self._report_lock:
+            if self._troubles.get(task) != failure:
+                self._troubles[task] = failure
+                if failure and task == _LAG:
+                    log.warning("%s", failure.message)
+                faults = (fault for name, fault in self._troubles.items() if fault and name != _LAG)
+                self._tell(storage_trouble=next(faults, self._troubles.get(_LAG)))
 
     def _tell(self, **news: object) -> None:
         with self._report_lock:

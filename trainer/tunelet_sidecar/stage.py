@@ -1,8 +1,8 @@
 """The init container: fills the work directory. The cheap checks come first and the model's weights last."""
 
 import logging
-import shutil
 from datetime import date
+from functools import partial
 
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
@@ -12,21 +12,23 @@ from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
     FINAL,
+    MERGED,
     METRICS,
     RECEIPTS,
-    Claim,
     Manifest,
     Provenance,
     parse_metrics,
     step_folder,
 )
 from tunelet_sidecar import claim
-from tunelet_sidecar.dataset import write_dataset
-from tunelet_sidecar.inputs import fetch_inputs, fetch_model
+from tunelet_sidecar.dataset import Tokenization
+from tunelet_sidecar.inputs import Inputs, fetch_inputs
+from tunelet_sidecar.model_files import fetch_model
 from tunelet_sidecar.output import Output
+from tunelet_sidecar.publish import Publisher
+from tunelet_sidecar.resuming import Origin, adopt, fetch_newest, find_origin
 from tunelet_sidecar.storage import open_store
 from tunelet_trainer.data.batches import total_steps
-from tunelet_trainer.data.chat import ChatEncoder, load_tokenizer
 from tunelet_trainer.process import failure_of, finish, log, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import Staged, WorkDir, write
@@ -40,58 +42,72 @@ def stage(work: WorkDir) -> Report:
     digest, found = inputs.digest(), claim.survey(output)
     inherited = claim.inheritance(found, spec, digest, work.placement)
     if final := _result(output, found, inherited, spec):
+        if leads and spec.output.merged and not output.manifest(MERGED):
+            _merge_result(work, output, inputs, final, found)
         if leads:
             log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))
         return _already_done(output, final)
 
-    model = fetch_model(spec, work.inputs, inherited.model_revision if inherited else None, weights=False)
+    origin = None if inherited else find_origin(spec, output, digest)
+    staged, notices = _prepare(work, inputs, digest, inherited or (origin.manifest.provenance if origin else None))
+    staged.resume_step, more = _lead(work, output, staged, origin) if leads else _follow(work, output, staged)
+    write(work.staged_file, staged)
+    for notice in more:
+        log.warning("%s", notice)
+    step = staged.resume_step
+    history = parse_metrics((work.resume / METRICS).read_bytes()) if step else []
+    return Report(
+        progress=Progress.after(history, staged.total_steps),
+        # They share a pod's termination message with the rest.
+        notices=[note.encode("ascii", "backslashreplace").decode()[:200] for note in (*more, *notices)][:8] or None,
+        data=staged.data,
+        resumed_from_step=step or None,
+        checkpoint=output.checkpoint(step) if step else None,
+    )
+
+
+def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | None) -> tuple[Staged, list[str]]:
+    """The model and the examples, as the run that this one continues had them."""
+    spec, leads = work.job.spec, work.placement.node == 0
+    model = fetch_model(spec, work.inputs, earlier.model_revision if earlier else None, weights=False)
     settings = identity.settings(spec)
     provenance = Provenance(
         identity=identity.digest(settings),
         settings=settings,
         model_revision=model.revision,
         data_digest=digest,
-        started_on=inherited.started_on if inherited else date.today(),
+        started_on=earlier.started_on if earlier else date.today(),
     )
-    tokenizer = load_tokenizer(model.folder, spec.model.uri)
-    encoder = ChatEncoder(tokenizer, spec.data, provenance.started_on)
-    counts, prefix_width = write_dataset(work, inputs, encoder)
-    tokenizer.save_pretrained(work.tokenizer)
-    notices: list[str] = []
+    tokenization = Tokenization(spec, model.folder, provenance.started_on)
+    findings, encoder = tokenization.write(work, inputs), tokenization.encoder
+    tokenization.tokenizer.save_pretrained(work.tokenizer)
+    notices = findings.notices
     # The other pods would only find the same.
     if (leads and _may_not_fit_the_model(spec)) or inputs.adapter or inputs.projection:
         from tunelet_sidecar.preflight import preflight  # Seconds of import, which bad data need not wait for.
 
-        notices = preflight(spec, model.folder, inputs, prefix_width, work.first_values)
+        notices += preflight(spec, model.folder, inputs, findings.prefix_width, work.first_values)
     if leads:
-        _log_findings(counts, notices)
+        _log_findings(findings.counts, notices)
     model = fetch_model(spec, work.inputs, model.revision, weights=True)
-
-    step = _lead(work, output, provenance) if leads else _follow(work, output, provenance)
     staged = Staged(
         provenance=provenance,
         model_dir=model.folder,
         model_name=model.name,
-        stop_token=encoder.stop_token,
-        data=counts,
-        prefix_width=prefix_width,
-        total_steps=total_steps(counts.examples, spec.training),
-        resume_step=step,
+        stop_token=encoder.stop_token if findings.has_dialogues else tokenization.tokenizer.eos_token_id,
+        stop_text=encoder.stop_text,
+        has_dialogues=findings.has_dialogues,
+        data=findings.counts,
+        prefix_width=findings.prefix_width,
+        total_steps=total_steps(findings.counts.examples, spec.training),
+        resume_step=0,
     )
-    write(work.staged_file, staged)
-    history = parse_metrics((work.resume / METRICS).read_bytes()) if step else []
-    return Report(
-        progress=Progress.after(history, staged.total_steps),
-        notices=notices or None,
-        data=counts,
-        resumed_from_step=step or None,
-        checkpoint=output.checkpoint(step) if step else None,
-    )
+    return staged, notices
 
 
 def _may_not_fit_the_model(spec: Spec) -> bool:
     """The defaults fit every model that loads, and a job that has them starts sooner without the check."""
-    return spec.lora != Lora() or spec.loads_by_layer or spec.model.attention != "auto"
+    return spec.lora != Lora() or spec.loads_by_layer or spec.model.attention != "auto" or spec.output.merged
 
 
 def _log_findings(counts: DataCounts, notices: list[str]) -> None:
@@ -121,57 +137,64 @@ def _already_done(output: Output, final: Manifest) -> Report:
     return Report(progress=progress, resumed_from_step=progress.step, artifact=output.artifact())
 
 
-def _lead(work: WorkDir, output: Output, provenance: Provenance) -> int:
-    """Chooses the step to start from, claims the output, and clears away all that lies beyond that step."""
-    placement, spec = work.placement, work.job.spec
-    found = claim.survey(output)  # Again, as the downloads may have taken hours.
-    inherited = claim.inheritance(found, spec, provenance.data_digest, placement)
-    if inherited and (inherited != provenance or _result(output, found, inherited, spec)):
-        raise JobError(Reason.OUTPUT_CHANGED, f"Another job wrote to {output.store.uri()} while this one started")
-    step = _fetch_newest_checkpoint(work, output) if inherited else 0
-    ours = Claim(
-        job=work.job.metadata.name,
-        owner=placement.owner,
-        attempt=placement.attempt,
-        gang=placement.gang,
-        resume_step=step,
-        provenance=provenance,
-    )
-    claim.take(output, ours, found)
+def _merge_result(work: WorkDir, output: Output, inputs: Inputs, final: Manifest, found: claim.Found) -> None:
+    """For `output.merged` that was set after the job had finished. `final/` stays as it is."""
+    staged, _ = _prepare(work, inputs, final.provenance.data_digest, final.provenance)
+    output.fetch(FINAL, final, final.files, export := work.scratch / FINAL)
+    claim.take(output, claim.of(work, final.provenance, work.placement.gang, staged.total_steps), found)
+    output.delete(MERGED)
+    Publisher(work, output, staged).publish_merged(export, final.step, (export / METRICS).read_bytes())
+
+
+def _lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -> tuple[int, list[str]]:
+    """Claims the output, chooses the step to start from, and clears away all that lies beyond that step."""
+    placement, spec, provenance = work.placement, work.job.spec, staged.provenance
+
+    def look() -> tuple[claim.Found, bool]:
+        found = claim.survey(output)
+        inherited = claim.inheritance(found, spec, provenance.data_digest, placement)
+        if inherited and (inherited != provenance or _result(output, found, inherited, spec)):
+            raise JobError(Reason.OUTPUT_CHANGED, f"Another job wrote to {output.store.uri()} while this one started")
+        return found, inherited is not None
+
+    adopted = origin.fetch(spec, staged.total_steps, work.resume) if origin else {}
+    # The last holder is shut out before the step is chosen, or what it stored meanwhile would be cleared away. The
+    # other pods wait for the second claim, which names the step.
+    starting = f"{placement.gang}, starting"
+    before, _ = look()
+    claim.take(output, claim.of(work, provenance, starting), before)
+    found, continues = look()
+    guard = partial(claim.confirm, output, starting)
+    step, notices = fetch_newest(output, work.resume) if continues else (0, [])
+    guard()
+    output.abort_uploads()
+    _clear_beyond(step, output, spec.output.merged or not before.foreign_merged)
+    if origin and not step:
+        adopt(adopted, output, provenance, guard)
+        step, notices = origin.manifest.step, origin.notices
+        log.info("Resuming from step %d of %s", step, spec.checkpoint.resume_from)
+    guard()
+    claim.take(output, claim.of(work, provenance, placement.gang, step), found)
+    return step, notices
+
+
+def _clear_beyond(step: int, output: Output, merged_too: bool) -> None:
     output.delete(FINAL)
+    if merged_too:
+        output.delete(MERGED)
     output.delete(RECEIPTS)
     for kind in (EXPORTS, CHECKPOINTS):
         for later in (number for number in output.steps(kind) if number > step):
             output.delete(step_folder(kind, later))
-    return step
 
 
-def _fetch_newest_checkpoint(work: WorkDir, output: Output) -> int:
-    damage = None
-    for step in reversed(output.complete_steps(CHECKPOINTS)):
-        shutil.rmtree(work.resume, ignore_errors=True)
-        try:
-            output.download(step_folder(CHECKPOINTS, step), work.resume)
-        except JobError as error:
-            if error.reason != Reason.CHECKPOINT_INVALID:
-                raise
-            log.warning("Passing over step %d: %s", step, error)
-            damage = damage or error
-        else:
-            log.info("Resuming from step %d", step)
-            return step
-    if damage:  # Starting over in silence would delete what may still be repaired.
-        raise damage
-    return 0
-
-
-def _follow(work: WorkDir, output: Output, provenance: Provenance) -> int:
+def _follow(work: WorkDir, output: Output, staged: Staged) -> tuple[int, list[str]]:
     leader = claim.await_leader(output, work.placement.gang)
-    if leader.provenance != provenance:
+    if leader.provenance != staged.provenance:
         raise JobError(Reason.INPUTS_DIFFER, f"Pod {work.placement.node} did not get the data or model that pod 0 got")
     if leader.resume_step:
         output.download(step_folder(CHECKPOINTS, leader.resume_step), work.resume)
-    return leader.resume_step
+    return leader.resume_step, []
 
 
 def main() -> None:

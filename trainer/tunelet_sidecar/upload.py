@@ -1,6 +1,6 @@
 """Stores this pod's part of a checkpoint. Whichever pod then sees the receipts of all commits it."""
 
-import shutil
+from functools import partial
 
 from tunelet_api.stored import CHECKPOINTS, RECEIPTS, Manifest, Receipt, step_folder
 from tunelet_sidecar import claim
@@ -12,8 +12,8 @@ from tunelet_trainer.workdir import WorkDir
 def upload_checkpoint(work: WorkDir, output: Output, step: int) -> None:
     """May be repeated after a fault at any point: the local shards go last."""
     gang, folder, receipts = work.placement.gang, step_folder(CHECKPOINTS, step), step_folder(RECEIPTS, step)
-    claim.confirm(output, gang)
-    receipt = Receipt(files=output.upload(work.waiting_checkpoint(step), folder))
+    guard = partial(claim.confirm, output, gang)
+    receipt = Receipt(files=output.upload(work.waiting_checkpoint(step), folder, guard))
     output.store.write(f"{receipts}/{gang}-{work.placement.node}.json", encode(receipt))
 
     names = [f"{gang}-{node}.json" for node in range(work.job.spec.parallel.nodes)]
@@ -21,14 +21,6 @@ def upload_checkpoint(work: WorkDir, output: Output, step: int) -> None:
         parts = [part for name in names if (part := output.read(f"{receipts}/{name}", Receipt))]
         if len(parts) == len(names):  # Else another pod has committed, and the receipts are being pruned.
             files = {name: file for part in parts for name, file in part.files.items()}
-            claim.confirm(output, gang)
-            output.commit(folder, Manifest(step=step, files=files, provenance=work.staged.provenance))
+            output.commit(folder, Manifest(step=step, files=files, provenance=work.staged.provenance), guard)
             log.info("Stored %s", output.store.uri(folder))
-    discard(work, step)
-
-
-def discard(work: WorkDir, step: int) -> None:
-    """By a rename, since a half-deleted folder would pass for a whole one."""
-    stored = work.outbox.with_name("stored")
-    shutil.rmtree(stored, ignore_errors=True)
-    shutil.rmtree(work.waiting_checkpoint(step).rename(stored))
+    work.discard(step)

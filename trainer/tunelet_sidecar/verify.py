@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
@@ -14,8 +15,13 @@ from tunelet_trainer.model.base import embedding_width, skeleton, stored_dtype
 from tunelet_trainer.model.weights import StoredWeights
 
 
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """In pieces, as the test itself takes more memory than the values."""
+    return all(piece.isfinite().all() for piece in tensor.flatten().split(2**22))
+
+
 def _file_faults(path: Path, expected: Mapping[str, torch.Size]) -> Iterator[str]:
-    with safe_open(path, "pt") as file:
+    with safe_open(path, "pt", backend="pread") as file:
         present = set(file.keys())
         yield from (f"{name} is missing" for name in expected.keys() - present)
         yield from (f"{name} is unexpected" for name in present - expected.keys())
@@ -23,7 +29,7 @@ def _file_faults(path: Path, expected: Mapping[str, torch.Size]) -> Iterator[str
             tensor = file.get_tensor(name)
             if tensor.shape != expected[name]:
                 yield f"{name} has the shape {list(tensor.shape)}, not {list(expected[name])}"
-            elif not tensor.isfinite().all():
+            elif not _is_finite(tensor):
                 yield f"{name} has values that are not finite"
 
 
@@ -42,7 +48,7 @@ def _model_faults(export: Path) -> Iterator[str]:
         weights = StoredWeights(export, model, "it")
         yield from (f"{key} is unexpected" for key in weights.unused)
         for name, tensor in model.named_parameters():
-            if not weights.read(name, tensor.dtype).isfinite().all():
+            if not _is_finite(weights.read(name, tensor.dtype)):
                 yield f"{name} has values that are not finite"
     except JobError as error:
         yield str(error)
@@ -50,7 +56,8 @@ def _model_faults(export: Path) -> Iterator[str]:
 
 def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> None:
     faults = list(_adapter_faults(export, model_dir) if (export / ADAPTER_CONFIG).exists() else _model_faults(export))
-    if prefix_width:
+    if prefix_width or (export / PROJECTION_FILE).exists():
+        prefix_width = prefix_width or load_file(export / PROJECTION_FILE)["weight"].shape[1]
         width = embedding_width(skeleton(model_dir))
         shapes = {"weight": torch.Size([width, prefix_width]), "bias": torch.Size([width])}
         faults += _file_faults(export / PROJECTION_FILE, shapes)

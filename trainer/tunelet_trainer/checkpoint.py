@@ -6,6 +6,7 @@ position in the data and in the schedule too, is the folder's name.
 
 import pickle
 import warnings
+from dataclasses import replace
 from enum import EnumType
 from functools import cached_property
 from pathlib import Path
@@ -24,13 +25,23 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    SavePlanner,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import inside_folder
 from tunelet_trainer.span import Span
 
+INDEX = ".metadata"
 PARAMETERS = "parameters"
 BUFFERS = "buffers"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -61,6 +72,17 @@ class _Writer(FileSystemWriter):
     def storage_meta(self) -> None:
         """Left out: it would record the work directory, as a pickled path that differs between Python versions."""
 
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Adam's moments, two thirds of the bytes, get a file of their own, which an export does not fetch."""
+        results = []
+        for are_moments, infix in ((False, ""), (True, "adam_")):
+            items = [item for item in plan.items if item.index.fqn.startswith(MOMENTS) == are_moments]
+            files = replace(plan.storage_data, prefix=plan.storage_data.prefix + infix)
+            results += super().write_data(replace(plan, items=items, storage_data=files), planner).wait()
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
 
 def _enum_member(kind: object, name: str) -> object:
     if not isinstance(kind, EnumType):
@@ -86,7 +108,7 @@ class _Reader(FileSystemReader):
     @cached_property
     def index(self) -> Metadata:
         try:
-            with (Path(self.path) / ".metadata").open("rb") as file:
+            with (Path(self.path) / INDEX).open("rb") as file:
                 metadata: Metadata = _Unpickler(file).load()
             if not all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
                 raise ValueError("it holds more than tensors")
@@ -168,10 +190,12 @@ class StoredTensors:
         self._reader = _Reader(folder)
         self._entries: dict[str, Any] = self._reader.index.state_dict_metadata
         self._keys = {full.partition("/")[2]: full for full in self._entries if full.startswith((PARAMETERS, BUFFERS))}
-        self.names = list(self._keys)
+        self.names, places = list(self._keys), self._reader.index.storage_data
+        self.files = {place.relative_path for at, place in places.items() if not at.fqn.startswith(MOMENTS)}
+        """Those that `read` needs, apart from the index."""
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         entry = self._entries[self._keys[name]]
-        tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
+        tensor = torch.empty(entry.size, dtype=dtype or entry.properties.dtype)
         _load({self._keys[name]: Span.whole(tensor)}, self._reader)
         return tensor

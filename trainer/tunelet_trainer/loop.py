@@ -44,11 +44,8 @@ class Trainer:
             due = checkpoint_due(step, self.epoch_steps, time.monotonic() - saved_at, self.spec.checkpoint)
             stop, due, lagging = self.gang.anyone(work.stop_file.exists(), due, self._uploads_lag())
             to_keep = self.spec.evaluation.keep_best and best is metrics
-            while to_keep and lagging and not stop:  # It cannot be skipped, and the disk is not endless.
-                time.sleep(1)
-                stop, lagging = self.gang.anyone(work.stop_file.exists(), self._uploads_lag())
             if stop or step == self.total or to_keep or (due and not lagging):
-                self._save(step)
+                self._save(step, supersedes=to_keep)
                 saved_at = time.monotonic()
             if stop:
                 return
@@ -95,8 +92,11 @@ class Trainer:
     def _uploads_lag(self) -> bool:
         return self.gang.leads_pod and self.work.outbox_is_full()
 
-    def _save(self, step: int) -> None:
-        """Writes the checkpoint aside, then moves it to where the sidecar looks."""
+    def _save(self, step: int, supersedes: bool) -> None:
+        """Writes the checkpoint aside, then moves it to where the sidecar looks.
+
+        A best step cannot be skipped while uploads lag, but it `supersedes` the checkpoint that waits before it.
+        """
         work = self.work
         with talking_to_peers():
             checkpoint.save(self.stepper.state(), work.saving)
@@ -105,4 +105,6 @@ class Trainer:
             shutil.copyfile(work.metrics, work.saving / METRICS)
         if self.gang.leads_pod:
             work.outbox.mkdir(exist_ok=True)
+            if supersedes:
+                work.make_room()
             work.saving.rename(work.waiting_checkpoint(step))

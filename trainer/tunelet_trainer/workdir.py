@@ -3,8 +3,12 @@
 Each file has one writer and appears by a rename, so any of them may die at any moment.
 """
 
+import fcntl
 import os
+import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
@@ -29,6 +33,9 @@ class Staged(Record):
     """The base model as the user knows it."""
     stop_token: int | None = None
     """The token that ends an answer."""
+    stop_text: str = ""
+    """That token or, where none does, the text that ends it."""
+    has_dialogues: bool = True
     data: DataCounts
     prefix_width: int | None = None
     """Of the graph embeddings."""
@@ -91,6 +98,26 @@ class WorkDir:
 
     def waiting_checkpoint(self, step: int) -> Path:
         return self.outbox / step_name(step)
+
+    @contextmanager
+    def _changing_outbox(self) -> Iterator[Path]:
+        """Gives the place to move a checkpoint to, since a half-deleted folder would pass for a whole one."""
+        gone = self.outbox.with_name("discarded")
+        with self.outbox.with_suffix(".lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            shutil.rmtree(gone, ignore_errors=True)
+            yield gone
+            shutil.rmtree(gone, ignore_errors=True)
+
+    def discard(self, step: int) -> None:
+        with self._changing_outbox() as gone, suppress(FileNotFoundError):
+            self.waiting_checkpoint(step).rename(gone)
+
+    def make_room(self) -> None:
+        """Drops the newest waiting checkpoint, unless it is also the oldest, which the sidecar may be sending."""
+        with self._changing_outbox() as gone:
+            if self.outbox_is_full():
+                self.waiting_checkpoint(self.waiting_checkpoints()[-1]).rename(gone)
 
     def outbox_is_full(self) -> bool:
         """Bounds the disk that checkpoints take while the store is slow or down."""

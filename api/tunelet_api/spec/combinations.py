@@ -56,6 +56,7 @@ _EXPERT_PARALLEL = Setting(
 )
 _ON_CPU = Setting("expertsOnCpu", "self.parallel.expertsOnCpu", lambda spec: spec.parallel.experts_on_cpu)
 _EXACT = Setting("evaluation.exactMatch", "self.evaluation.exactMatch", lambda spec: spec.evaluation.exact_match)
+_MERGED = Setting("output.merged", "self.output.merged", lambda spec: spec.output.merged)
 _WHOLE_TEXT = Setting("data.lossOn: all", "self.data.lossOn == 'all'", lambda spec: spec.data.loss_on == "all")
 
 _UNDIVIDED = "An 8-bit layer keeps its own whole copy of its weight."
@@ -77,4 +78,5 @@ CONFLICTS = (
     Conflict(_EXPERT_LORA, _DORA, _NO_PEFT, "use lora.dora: false"),
     Conflict(_EXPERT_LORA, _DROPOUT, _NO_PEFT, "use lora.dropout: 0"),
     Conflict(_EXACT, _WHOLE_TEXT, "No answer is marked.", "use data.lossOn: assistant"),
+    Conflict(_MERGED, _FULL, "There is no adapter to merge.", "use final/, which is a whole model already"),
 )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from tunelet_api import volumes
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.combinations import CONFLICTS
 from tunelet_api.spec.data import Data
@@ -13,7 +14,7 @@ from tunelet_api.spec.model import GraphPrefix, Lora, Model
 from tunelet_api.spec.parallel import Parallel
 from tunelet_api.spec.site import Output, Resources, Run, Storage
 from tunelet_api.spec.training import Checkpoint, Evaluation, Training
-from tunelet_api.spec.values import FreeForm, Name
+from tunelet_api.spec.values import STORES, FreeForm, Name
 
 GROUP: Final = "tunelet.dev"
 VERSION: Final = "v1alpha1"
@@ -90,6 +91,11 @@ class Spec(Section):
         users_part(self)
         return self
 
+    @model_validator(mode="after")
+    def _claims_are_named_well(self) -> Self:
+        list(volumes.uses(self))
+        return self
+
     @property
     def resolved_learning_rate(self) -> float:
         return self.training.learning_rate or (2e-5 if self.method == "full" else 2e-4)
@@ -135,19 +141,19 @@ def _anchored(*paths: str, lists: tuple[str, ...] = ()) -> Rule:
     return Rule(
         " && ".join(map(cel, named)),
         lambda spec: all("://" in uri or uri.startswith("/") for path in named for uri in uris(spec, path)),
-        f"on a cluster {' and '.join(named)} must begin with hf://, s3:// or, for a path in the pod, /",
+        f"on a cluster {' and '.join(named)} must begin with hf://, s3://, pvc:// or, for a path in the pod, /",
     )
 
 
 CLUSTER_RULES = (
     Rule(
-        "self.output.uri.startsWith('s3://')",
-        lambda spec: spec.output.uri.startswith("s3://"),
-        "on a cluster output.uri must be s3://, as a pod's own disk goes with the pod",
+        "self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')",
+        lambda spec: spec.output.uri.startswith(STORES),
+        "on a cluster output.uri must be s3:// or pvc://, as a pod's own disk goes with the pod",
     ),
     _anchored("model.uri", lists=("data.train",)),
     _anchored(lists=("data.validation",)),
-    _anchored("lora.initFrom"),
+    *(_anchored(path) for path in ("lora.initFrom", "model.cache", "checkpoint.resumeFrom")),
     *(_anchored(f"graphPrefix.{name}") for name in ("embeddings", "validationEmbeddings", "initFrom")),
 )
 

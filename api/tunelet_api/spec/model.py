@@ -39,7 +39,8 @@ class Quantization(Section):
 
 class Model(Section):
     uri: Uri
-    """A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` or a directory."""
+    """A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix`, `pvc://claim/path` or
+    a directory."""
     revision: Name = "main"
     """Branch, tag or commit of an `hf://` model. It is resolved once, then pinned for every restart."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -52,9 +53,17 @@ class Model(Section):
     """Quantize the frozen linear layers with bitsandbytes while they load (QLoRA)."""
     token_secret: SecretKey | None = None
     """Hugging Face token, for a gated or private repository. `tunelet run` uses your own login instead."""
+    cache: Uri | None = None
+    """`pvc://claim/path` or, with `tunelet run`, a directory that keeps the download between attempts and jobs."""
 
     rules = (
         readable("uri"),
+        readable("cache", ("pvc://",)),
+        Rule(
+            "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')",
+            lambda model: model.cache is None or model.uri.startswith(("hf://", "s3://")),
+            "cache applies only to an hf:// or s3:// model; any other is read in place",
+        ),
         Rule(
             "self.revision == 'main' || self.uri.startsWith('hf://')",
             lambda model: model.revision == "main" or model.uri.startswith("hf://"),
@@ -88,8 +97,8 @@ class Lora(Section):
     bias: Literal["none", "loraOnly", "all"] = "none"
     """Which of the model's biases are trained too: none, those of the adapted layers, or all."""
     init_from: Uri | None = None
-    """A PEFT adapter to start from: `hf://owner/name`, `s3://bucket/prefix` or a directory. The settings here must
-    give its layers the rank and scale that they have; other layers start afresh."""
+    """A PEFT adapter to start from, named like `model.uri`. The settings here must give its layers the rank and scale
+    that they have; other layers start afresh."""
 
     rules = (readable("initFrom"),)
 

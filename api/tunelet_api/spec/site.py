@@ -4,24 +4,21 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tunelet_api.schema import Rule, Section
-from tunelet_api.spec.values import Count, Name, Quantities, Uri, Whole
+from tunelet_api.schema import Section
+from tunelet_api.spec.values import STORES, Count, Name, Quantities, Uri, Whole, readable
 
 
 class Output(Section):
     uri: Uri
-    """Where checkpoints, exports and `final/` go: `s3://bucket/prefix` or, with `tunelet run`, also a directory."""
+    """Where checkpoints, exports and `final/` go: `s3://bucket/prefix`, `pvc://claim/path` or, with `tunelet run`, a
+    directory."""
+    merged: bool = False
+    """Also write `merged/`: the base model with the adapter folded in, which any server loads."""
     overwrite: bool = False
     """Delete the checkpoints and results that a job with other settings or other data left there. The job's own are
     always resumed."""
 
-    rules = (
-        Rule(
-            "!self.uri.contains('://') || self.uri.startsWith('s3://')",
-            lambda output: "://" not in output.uri or output.uri.startswith("s3://"),
-            "uri must be s3:// or a path",
-        ),
-    )
+    rules = (readable("uri", STORES),)
 
 
 class Storage(Section):
@@ -34,6 +31,9 @@ class Storage(Section):
     and with `tunelet run`, boto3 finds the credentials."""
     path_style: bool | None = None
     """Put the bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."""
+    ca_bundle: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
+    """The certificates of a private CA that the store is trusted by, instead of the public ones: PEM text, or the path
+    of a PEM file."""
 
 
 class Resources(Section):

@@ -5,12 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tunelet_api.schema import Section
-from tunelet_api.spec.values import (
-    INT32,
-    Count,
-    Whole,
-    at_most_one,
-)
+from tunelet_api.spec.values import INT32, STORES, Count, Uri, Whole, at_most_one, readable
 
 
 class Training(Section):
@@ -69,5 +64,8 @@ class Checkpoint(Section):
     """How many of the newest checkpoints are kept, each with its export."""
     export: Literal["every", "final"] = "every"
     """Convert every checkpoint to Hugging Face files under `exports/`, or write `final/` alone."""
+    resume_from: Uri | None = None
+    """Another output's `checkpoints/step-N`, to go on from while this one holds no checkpoint. The length of training
+    and the optimizer's settings may differ from that job's; the model, the data and the batches may not."""
 
-    rules = (at_most_one("everySeconds", "everySteps", "perEpoch"),)
+    rules = (at_most_one("everySeconds", "everySteps", "perEpoch"), readable("resumeFrom", STORES))

@@ -20,27 +20,31 @@ Quantities = dict[str, Annotated[str | int | float, WithJsonSchema(_ANYTHING)]]
 FreeForm = Annotated[dict[str, Any], WithJsonSchema({"type": "object", **_ANYTHING})]
 
 
-def _is_readable(uri: str | None) -> bool:
-    return uri is None or "://" not in uri or uri.startswith(("hf://", "s3://"))
+_SOURCES = ("hf://", "s3://", "pvc://")
+STORES = ("s3://", "pvc://")
 
 
-def _readable_cel(name: str) -> str:
-    return f"!{name}.contains('://') || {name}.startsWith('hf://') || {name}.startsWith('s3://')"
+def _has_scheme(uri: str | None, schemes: tuple[str, ...]) -> bool:
+    return uri is None or "://" not in uri or uri.startswith(schemes)
 
 
-def readable(field: str) -> Rule:
+def _scheme_cel(name: str, schemes: tuple[str, ...]) -> str:
+    return " || ".join((f"!{name}.contains('://')", *(f"{name}.startsWith('{scheme}')" for scheme in schemes)))
+
+
+def readable(field: str, schemes: tuple[str, ...] = _SOURCES) -> Rule:
     return Rule(
-        f"!has(self.{field}) || {_readable_cel(f'self.{field}')}",
-        lambda section: _is_readable(getattr(section, to_snake(field))),
-        f"{field} must be hf://, s3:// or a path",
+        f"!has(self.{field}) || {_scheme_cel(f'self.{field}', schemes)}",
+        lambda section: _has_scheme(getattr(section, to_snake(field)), schemes),
+        f"{field} must be {', '.join(schemes)} or a path",
     )
 
 
 def all_readable(field: str) -> Rule:
     return Rule(
-        f"self.{field}.all(uri, {_readable_cel('uri')})",
-        lambda section: all(map(_is_readable, getattr(section, field))),
-        f"each of {field} must be hf://, s3:// or a path",
+        f"self.{field}.all(uri, {_scheme_cel('uri', _SOURCES)})",
+        lambda section: all(_has_scheme(uri, _SOURCES) for uri in getattr(section, field)),
+        f"each of {field} must be {', '.join(_SOURCES)} or a path",
     )
 
 

@@ -61,7 +61,7 @@ spec:
               model:
                 properties:
                   uri:
-                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` or a directory. Immutable.'
+                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix`, `pvc://claim/path` or a directory. Immutable.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -144,13 +144,22 @@ spec:
                     - key
                     type: object
                     description: Hugging Face token, for a gated or private repository. `tunelet run` uses your own login instead.
+                  cache:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: '`pvc://claim/path` or, with `tunelet run`, a directory that keeps the download between attempts and jobs.'
                 required:
                 - uri
                 type: object
                 description: The base model.
                 x-kubernetes-validations:
-                - rule: "!has(self.uri) || !self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')"
-                  message: uri must be hf://, s3:// or a path
+                - rule: "!has(self.uri) || !self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')"
+                  message: uri must be hf://, s3://, pvc:// or a path
+                - rule: "!has(self.cache) || !self.cache.contains('://') || self.cache.startsWith('pvc://')"
+                  message: cache must be pvc:// or a path
+                - rule: "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')"
+                  message: cache applies only to an hf:// or s3:// model; any other is read in place
                 - rule: self.revision == 'main' || self.uri.startsWith('hf://')
                   message: revision applies only to an hf:// model
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
@@ -251,13 +260,13 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: 'A PEFT adapter to start from: `hf://owner/name`, `s3://bucket/prefix` or a directory. The settings here must give its layers the rank and scale that they have; other layers start afresh. Immutable.'
+                    description: A PEFT adapter to start from, named like `model.uri`. The settings here must give its layers the rank and scale that they have; other layers start afresh. Immutable.
                 type: object
                 default: {}
                 description: Shape of the adapter.
                 x-kubernetes-validations:
-                - rule: "!has(self.initFrom) || !self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://')"
-                  message: initFrom must be hf://, s3:// or a path
+                - rule: "!has(self.initFrom) || !self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('pvc://')"
+                  message: initFrom must be hf://, s3://, pvc:// or a path
                 - rule: 'has(self.rank) ? has(oldSelf.rank) && self.rank == oldSelf.rank : !has(oldSelf.rank)'
                   message: 'lora.rank is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.alpha) ? has(oldSelf.alpha) && self.alpha == oldSelf.alpha : !has(oldSelf.alpha)'
@@ -308,16 +317,16 @@ spec:
                 type: object
                 description: Put a trained projection of each row's graph embedding before its example, as one soft token. Immutable.
                 x-kubernetes-validations:
-                - rule: "!has(self.embeddings) || !self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://')"
-                  message: embeddings must be hf://, s3:// or a path
-                - rule: "!has(self.validationEmbeddings) || !self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://')"
-                  message: validationEmbeddings must be hf://, s3:// or a path
-                - rule: "!has(self.initFrom) || !self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://')"
-                  message: initFrom must be hf://, s3:// or a path
+                - rule: "!has(self.embeddings) || !self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://') || self.embeddings.startsWith('pvc://')"
+                  message: embeddings must be hf://, s3://, pvc:// or a path
+                - rule: "!has(self.validationEmbeddings) || !self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://') || self.validationEmbeddings.startsWith('pvc://')"
+                  message: validationEmbeddings must be hf://, s3://, pvc:// or a path
+                - rule: "!has(self.initFrom) || !self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('pvc://')"
+                  message: initFrom must be hf://, s3://, pvc:// or a path
               data:
                 properties:
                   train:
-                    description: 'Files, or folders of files, in CSV, TSV, JSONL or JSON: `s3://bucket/key`, `hf://datasets/owner/name/path` or a path. Immutable.'
+                    description: 'Files, or folders of files, in JSONL, JSON, CSV, TSV or Parquet, gzipped or not: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable.'
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -347,32 +356,51 @@ spec:
                     enum:
                     - auto
                     - messages
+                    - sharegpt
+                    - alpaca
                     - promptCompletion
+                    - text
                     type: string
                   columns:
                     properties:
                       prompt:
                         x-kubernetes-int-or-string: true
-                        description: "Column of the user's text. Default: `prompt`."
+                        description: "Column of the user's text. Default: `prompt`, or Alpaca's `instruction`."
+                      input:
+                        x-kubernetes-int-or-string: true
+                        description: 'Column of a text that follows the prompt, where it is filled. Default, in Alpaca rows: `input` or `context`.'
                       completion:
                         x-kubernetes-int-or-string: true
-                        description: 'Column of the answer to learn. Default: `completion`.'
+                        description: "Column of the answer to learn. Default: `completion`, or Alpaca's `output` or `response`."
                       system:
                         x-kubernetes-int-or-string: true
                         description: "Column of a row's own system prompt. Default: `system`, where there is one."
                       messages:
                         x-kubernetes-int-or-string: true
-                        description: 'Column of the conversation, a list of `role` and `content`. Default: `messages`.'
+                        description: "Column of the conversation, a list of `role` and `content` or of `from` and `value`. Default: `messages`, or ShareGPT's `conversations`."
+                      tools:
+                        x-kubernetes-int-or-string: true
+                        description: 'Column of the tools that a conversation may call. Default: `tools` or `functions`, where there is one.'
+                      text:
+                        x-kubernetes-int-or-string: true
+                        description: 'Column of a plain text, which is trained whole and without a chat template. Default: `text`.'
                     type: object
                     default: {}
                     description: 'Which column holds what: names or, for a table without a header, numbers from 0. Immutable.'
                     x-kubernetes-validations:
-                    - rule: '!has(self.messages) || !(has(self.prompt) || has(self.completion))'
+                    - rule: '!has(self.messages) || !(has(self.prompt) || has(self.input) || has(self.completion))'
                       message: name either messages, or prompt and completion
+                    - rule: '!has(self.text) || !(has(self.prompt) || has(self.input) || has(self.completion) || has(self.system) || has(self.messages) || has(self.tools))'
+                      message: text goes with no other column
                   systemPrompt:
                     maxLength: 32768
                     type: string
                     description: System message for the rows that have none. Immutable.
+                  chatTemplate:
+                    default: auto
+                    description: "`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain` if it has none. It is exported with the tokenizer. Immutable."
+                    maxLength: 65536
+                    type: string
                   lossOn:
                     default: assistant
                     description: 'Which tokens are trained: every assistant turn, the last one, or the whole text. Immutable.'
@@ -408,16 +436,24 @@ spec:
                 type: object
                 description: The examples, and how they become tokens.
                 x-kubernetes-validations:
-                - rule: self.train.all(uri, !uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://'))
-                  message: each of train must be hf://, s3:// or a path
-                - rule: self.validation.all(uri, !uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://'))
-                  message: each of validation must be hf://, s3:// or a path
+                - rule: self.train.all(uri, !uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://'))
+                  message: each of train must be hf://, s3://, pvc:// or a path
+                - rule: self.validation.all(uri, !uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://'))
+                  message: each of validation must be hf://, s3://, pvc:// or a path
                 - rule: size(self.validation) == 0 || !has(self.validationFraction)
                   message: set at most one of validation, validationFraction
-                - rule: self.format != 'messages' || !(has(self.columns.prompt) || has(self.columns.completion))
-                  message: format messages has no prompt or completion column
-                - rule: self.format != 'promptCompletion' || !has(self.columns.messages)
-                  message: format promptCompletion has no messages column
+                - rule: self.format != 'messages' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))
+                  message: format messages has no such column as prompt, input, completion, text
+                - rule: self.format != 'sharegpt' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))
+                  message: format sharegpt has no such column as prompt, input, completion, text
+                - rule: self.format != 'alpaca' || !(has(self.columns.messages) || has(self.columns.text))
+                  message: format alpaca has no such column as messages, text
+                - rule: self.format != 'promptCompletion' || !(has(self.columns.messages) || has(self.columns.text))
+                  message: format promptCompletion has no such column as messages, text
+                - rule: self.format != 'text' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.system) || has(self.columns.messages) || has(self.columns.tools))
+                  message: format text has no such column as prompt, input, completion, system, messages, tools
+                - rule: self.chatTemplate in ["auto", "chatml", "zephyr", "alpaca", "plain", "none"] || self.chatTemplate.contains('{{')
+                  message: chatTemplate must be auto, chatml, zephyr, alpaca, plain, none, or the text of a Jinja template
                 - rule: 'has(self.train) ? has(oldSelf.train) && self.train == oldSelf.train : !has(oldSelf.train)'
                   message: 'data.train is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.validation) ? has(oldSelf.validation) && self.validation == oldSelf.validation : !has(oldSelf.validation)'
@@ -430,6 +466,8 @@ spec:
                   message: 'data.columns is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.systemPrompt) ? has(oldSelf.systemPrompt) && self.systemPrompt == oldSelf.systemPrompt : !has(oldSelf.systemPrompt)'
                   message: 'data.systemPrompt is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.chatTemplate) ? has(oldSelf.chatTemplate) && self.chatTemplate == oldSelf.chatTemplate : !has(oldSelf.chatTemplate)'
+                  message: 'data.chatTemplate is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.lossOn) ? has(oldSelf.lossOn) && self.lossOn == oldSelf.lossOn : !has(oldSelf.lossOn)'
                   message: 'data.lossOn is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.maxLength) ? has(oldSelf.maxLength) && self.maxLength == oldSelf.maxLength : !has(oldSelf.maxLength)'
@@ -601,12 +639,19 @@ spec:
                     - every
                     - final
                     type: string
+                  resumeFrom:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: Another output's `checkpoints/step-N`, to go on from while this one holds no checkpoint. The length of training and the optimizer's settings may differ from that job's; the model, the data and the batches may not.
                 type: object
                 default: {}
                 description: When progress is stored. A stopped or finished job always stores it.
                 x-kubernetes-validations:
                 - rule: '[has(self.everySeconds), has(self.everySteps), has(self.perEpoch)].filter(set, set).size() <= 1'
                   message: set at most one of everySeconds, everySteps, perEpoch
+                - rule: "!has(self.resumeFrom) || !self.resumeFrom.contains('://') || self.resumeFrom.startsWith('s3://') || self.resumeFrom.startsWith('pvc://')"
+                  message: resumeFrom must be s3://, pvc:// or a path
               parallel:
                 properties:
                   nodes:
@@ -677,10 +722,14 @@ spec:
               output:
                 properties:
                   uri:
-                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix` or, with `tunelet run`, also a directory. Immutable.'
+                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix`, `pvc://claim/path` or, with `tunelet run`, a directory. Immutable.'
                     maxLength: 1024
                     minLength: 1
                     type: string
+                  merged:
+                    default: false
+                    description: 'Also write `merged/`: the base model with the adapter folded in, which any server loads.'
+                    type: boolean
                   overwrite:
                     default: false
                     description: Delete the checkpoints and results that a job with other settings or other data left there. The job's own are always resumed.
@@ -690,8 +739,8 @@ spec:
                 type: object
                 description: Where the results go.
                 x-kubernetes-validations:
-                - rule: "!self.uri.contains('://') || self.uri.startsWith('s3://')"
-                  message: uri must be s3:// or a path
+                - rule: "!has(self.uri) || !self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')"
+                  message: uri must be s3://, pvc:// or a path
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
                   message: 'output.uri is immutable: delete the job and apply it again, or apply one with another name'
               storage:
@@ -714,6 +763,11 @@ spec:
                   pathStyle:
                     type: boolean
                     description: "Put the bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."
+                  caBundle:
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
+                    description: 'The certificates of a private CA that the store is trusted by, instead of the public ones: PEM text, or the path of a PEM file.'
                 type: object
                 default: {}
                 description: How `s3://` is reached.
@@ -794,20 +848,26 @@ spec:
               message: 'lora.experts does not work with lora.dropout: use lora.dropout: 0'
             - rule: "!(self.evaluation.exactMatch && self.data.lossOn == 'all')"
               message: 'evaluation.exactMatch does not work with data.lossOn: all: use data.lossOn: assistant'
-            - rule: self.output.uri.startsWith('s3://')
-              message: on a cluster output.uri must be s3://, as a pod's own disk goes with the pod
+            - rule: "!(self.output.merged && self.method == 'full')"
+              message: 'output.merged does not work with method: full: use final/, which is a whole model already'
+            - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')
+              message: on a cluster output.uri must be s3:// or pvc://, as a pod's own disk goes with the pod
             - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster model.uri and data.train must begin with hf://, s3:// or, for a path in the pod, /
+              message: on a cluster model.uri and data.train must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster data.validation must begin with hf://, s3:// or, for a path in the pod, /
+              message: on a cluster data.validation must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/'))
-              message: on a cluster lora.initFrom must begin with hf://, s3:// or, for a path in the pod, /
+              message: on a cluster lora.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+            - rule: (!has(self.model) || !has(self.model.cache) || self.model.cache.contains('://') || self.model.cache.startsWith('/'))
+              message: on a cluster model.cache must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+            - rule: (!has(self.checkpoint) || !has(self.checkpoint.resumeFrom) || self.checkpoint.resumeFrom.contains('://') || self.checkpoint.resumeFrom.startsWith('/'))
+              message: on a cluster checkpoint.resumeFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.embeddings) || self.graphPrefix.embeddings.contains('://') || self.graphPrefix.embeddings.startsWith('/'))
-              message: on a cluster graphPrefix.embeddings must begin with hf://, s3:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.embeddings must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings) || self.graphPrefix.validationEmbeddings.contains('://') || self.graphPrefix.validationEmbeddings.startsWith('/'))
-              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
-              message: on a cluster graphPrefix.initFrom must begin with hf://, s3:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
             - rule: 'has(self.graphPrefix) ? has(oldSelf.graphPrefix) && self.graphPrefix == oldSelf.graphPrefix : !has(oldSelf.graphPrefix)'
@@ -865,7 +925,7 @@ spec:
                     description: Rows that are trained on.
                     type: integer
                   truncated:
-                    description: Examples cut to `data.maxLength`.
+                    description: Examples cut to `data.maxLength`, or to the positions that the model has.
                     type: integer
                   dropped:
                     description: 'Rows left out: overlong, or without a token to train.'

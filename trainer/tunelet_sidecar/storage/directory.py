@@ -1,40 +1,49 @@
-"""A local directory as a store."""
+"""A directory as a store, on this machine or on a volume that several nodes share."""
 
+import errno
 import fcntl
 import hashlib
 import io
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_sidecar.storage.store import Versioned
+from tunelet_sidecar.storage.store import Versioned, sha256_of
+
+_DRAFT = ".tunelet-{}.part"
+_LOCK = ".tunelet.lock"
+_DENIED = (errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.EPERM, errno.EROFS)
 
 
 class DirectoryStore:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, name: str | None = None) -> None:
         self._root = root.resolve()
+        self._name = (name or str(self._root)).rstrip("/")
 
     def uri(self, key: str = "") -> str:
-        return str(self._root / key)
+        return f"{self._name}/{key}" if key else self._name
 
     @contextmanager
     def _doing(self, action: str, key: str) -> Iterator[Path]:
         try:
             yield self._root / key
         except OSError as error:
-            denied = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
-            reason = Reason.STORAGE_DENIED if denied else Reason.STORAGE_UNAVAILABLE
+            reason = Reason.STORAGE_DENIED if error.errno in _DENIED else Reason.STORAGE_UNAVAILABLE
             raise JobError(reason, f"Cannot {action} {self.uri(key)}: {error.strerror}") from None
 
     def sizes(self, folder: str) -> dict[str, int]:
+        def unless_absent(error: OSError) -> None:  # A volume that fails must not pass for an empty one.
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise error
+
         found = {}
         with self._doing("list", folder) as root:
-            for parent, _, names in os.walk(root):
+            for parent, _, names in os.walk(root, onerror=unless_absent):
                 for path in (Path(parent, name) for name in names):
                     with suppress(FileNotFoundError):
                         found[path.relative_to(root).as_posix()] = path.stat().st_size
@@ -46,38 +55,62 @@ class DirectoryStore:
             return Versioned(content, hashlib.sha256(content).hexdigest())
         return None
 
-    def _put(self, source: BinaryIO, key: str) -> None:
+    def sha256(self, key: str) -> str | None:
+        with self._doing("read", key) as path, suppress(FileNotFoundError):
+            return sha256_of(path)
+        return None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """On a file, as NFS keeps a directory's lock to one node. Whoever holds the file removes it."""
+        path = self._root / _LOCK
+        while True:
+            with path.open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                try:
+                    current = os.path.samestat(os.fstat(file.fileno()), path.stat())
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ESTALE):
+                        raise
+                    continue
+                if current:
+                    try:
+                        yield
+                    finally:
+                        path.unlink()
+                    return
+
+    def _put(self, source: BinaryIO, key: str, allowed: Callable[[], bool]) -> bool:
+        """The draft lies outside the key's folder, which so never holds more than its manifest names."""
         with self._doing("write", key) as path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{uuid.uuid4().hex}.part")
+            self._root.mkdir(parents=True, exist_ok=True)
+            draft = self._root / _DRAFT.format(uuid.uuid4().hex)
             try:
                 with draft.open("wb") as file:
-                    shutil.copyfileobj(source, file)
+                    shutil.copyfileobj(source, file, 2**20)
                     file.flush()
                     os.fsync(file.fileno())
-                draft.replace(path)
+                with self._locked():
+                    if not allowed():
+                        return False
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    draft.replace(path)
+                    return True
             finally:
                 draft.unlink(missing_ok=True)
 
     def write(self, key: str, content: bytes) -> None:
-        self._put(io.BytesIO(content), key)
+        self._put(io.BytesIO(content), key, lambda: True)
 
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
-        with self._doing("claim", key):
-            lock = os.open(self._root, os.O_RDONLY)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                current = self.read(key)
-                if (current and current.version) != version:
-                    return False
-                self.write(key, content)
-                return True
-            finally:
-                os.close(lock)
+        return self._put(io.BytesIO(content), key, lambda: ((found := self.read(key)) and found.version) == version)
 
-    def upload(self, source: Path, key: str) -> None:
+    def upload(self, source: Path, key: str) -> bool:
         with source.open("rb") as file:
-            self._put(file, key)
+            return self._put(file, key, lambda: not (self._root / key).exists())
+
+    def in_place(self, folder: str) -> Path:
+        return self._root / folder
 
     def download(self, key: str, target: Path) -> bool:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -89,6 +122,11 @@ class DirectoryStore:
     def delete(self, key: str) -> None:
         with self._doing("delete", key) as path:
             path.unlink(missing_ok=True)
-        with suppress(OSError):  # As in a bucket, a folder goes with its last file.
+        with suppress(OSError), self._locked():  # As in a bucket, a folder goes with its last file.
             for folder in Path(key).parents[:-1]:
                 (self._root / folder).rmdir()
+
+    def abort_uploads(self, folders: tuple[str, ...]) -> None:
+        with self._doing("clean", "") as root:
+            for draft in root.glob(_DRAFT.format("*")):
+                draft.unlink(missing_ok=True)

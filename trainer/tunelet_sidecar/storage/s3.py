@@ -1,14 +1,14 @@
 """An S3 prefix as a store."""
 
+import hashlib
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-import boto3
 from boto3.exceptions import Boto3Error
-from botocore.config import Config
+from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
@@ -18,15 +18,19 @@ from botocore.exceptions import (
     PartialCredentialsError,
 )
 from s3transfer.exceptions import RetriesExceededError
+from s3transfer.manager import TransferManager
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
+from tunelet_sidecar.storage.s3_client import client
 from tunelet_sidecar.storage.store import Versioned
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _DENIED = {"AuthorizationHeaderMalformed", "ExpiredToken", "InvalidToken"}
+# Parts of one size, as some stores demand; boto3 enlarges them for a file that would have over 10,000.
+_TRANSFERS = TransferConfig(max_concurrency=8, preferred_transfer_client="classic")
 
 
 class _AbsentError(Exception):
@@ -35,21 +39,6 @@ class _AbsentError(Exception):
 
 class _ChangedError(Exception):
     pass
-
-
-@cache
-def _client(storage: Storage) -> "S3Client":
-    default: Literal["path", "auto"] = "path" if storage.endpoint else "auto"
-    config = Config(
-        s3={"addressing_style": default if storage.path_style is None else "path" if storage.path_style else "virtual"},
-        retries={"mode": "standard", "total_max_attempts": 4},
-        connect_timeout=5,
-        max_pool_connections=32,
-        # Several S3-compatible stores refuse boto3's default checksums. Manifests hold our own.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    return boto3.Session().client("s3", endpoint_url=storage.endpoint, region_name=storage.region, config=config)
 
 
 class S3Store:
@@ -64,18 +53,18 @@ class S3Store:
         return f"s3://{self._bucket}/{self._key(key)}"
 
     @contextmanager
-    def _doing(self, action: str, key: str) -> Iterator["S3Client"]:
+    def _doing(self, action: str, key: str, replaces: bool = True) -> Iterator["S3Client"]:
         """Only an error's code or kind is passed on: its own message may quote the access key."""
         what = f"Cannot {action} {self.uri(key)}"
         try:
-            yield _client(self._storage)
+            yield client(self._storage, replaces)
         except ClientError as error:
             code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
             if code == "NoSuchBucket":
                 raise JobError(Reason.BUCKET_NOT_FOUND, f"{what}: there is no bucket {self._bucket}") from None
             if status == 404 and action == "read":
                 raise _AbsentError from None
-            if status in (404, 409, 412) and action == "claim":
+            if (status in (409, 412) and not replaces) or (status in (404, 409, 412) and action == "replace"):
                 raise _ChangedError from None
             if status in (401, 403) or code in _DENIED:
                 raise JobError(Reason.STORAGE_DENIED, f"{what}: the store refused the credentials ({code})") from None
@@ -88,16 +77,33 @@ class S3Store:
             if isinstance(error.__context__, ValueError):  # http.client refuses a header, and quotes it.
                 raise JobError(Reason.STORAGE_DENIED, f"{what}: a credential holds a line break") from None
             where = self._storage.endpoint or "the store"
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise JobError(Reason.STORAGE_UNTRUSTED, f"{what}: the certificate of {where} is not trusted") from None
             raise JobError(Reason.STORAGE_UNAVAILABLE, f"{what}: {type(error).__name__} from {where}") from None
         except ValueError as error:
             raise JobError(Reason.INVALID_SPEC, f"{what}: {error}") from None
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def _listing(self, folder: str) -> dict[str, Any]:
         prefix = f"{self._key(folder)}/".lstrip("/")  # With the slash, run1 does not match run10.
         with self._doing("list", folder) as s3:
             pages = s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
             found = (item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
-            return {item["Key"].removeprefix(prefix): item["Size"] for item in found}
+            return {item["Key"].removeprefix(prefix): item for item in found}
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {name: item["Size"] for name, item in self._listing(folder).items()}
+
+    def versions(self, folder: str) -> dict[str, str]:
+        """An ETag changes with the content, but is not always a checksum of it."""
+        return {name: f"{item['Size']} {item['ETag']}" for name, item in self._listing(folder).items()}
+
+    def sha256(self, key: str) -> str | None:
+        with suppress(_AbsentError), self._doing("read", key) as s3:
+            digest = hashlib.sha256()
+            for chunk in s3.get_object(Bucket=self._bucket, Key=self._key(key))["Body"].iter_chunks(2**20):
+                digest.update(chunk)
+            return digest.hexdigest()
+        return None
 
     def read(self, key: str) -> Versioned | None:
         with suppress(_AbsentError), self._doing("read", key) as s3:
@@ -111,22 +117,28 @@ class S3Store:
 
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
         condition: dict[str, Any] = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        with suppress(_ChangedError), self._doing("claim", key) as s3:
+        with suppress(_ChangedError), self._doing("replace", key) as s3:
             s3.put_object(Bucket=self._bucket, Key=self._key(key), Body=content, **condition)
             return True
         return False
 
-    def upload(self, source: Path, key: str) -> None:
-        # upload_file would flatten the error into text.
-        with source.open("rb") as file, self._doing("write", key) as s3:
-            s3.upload_fileobj(file, self._bucket, self._key(key))
+    def upload(self, source: Path, key: str) -> bool:
+        with suppress(_ChangedError), self._doing("write", key, replaces=False) as s3:
+            # Not upload_file, which flattens the error into text, nor upload_fileobj, which holds parts in memory.
+            with TransferManager(s3, _TRANSFERS) as transfers:
+                transfers.upload(str(source), self._bucket, self._key(key)).result()
+            return True
+        return False
+
+    def in_place(self, folder: str) -> None:
+        return None
 
     def download(self, key: str, target: Path) -> bool:
         if not self._key(key):
             return False
         target.parent.mkdir(parents=True, exist_ok=True)
         with suppress(_AbsentError), self._doing("read", key) as s3:
-            s3.download_file(self._bucket, self._key(key), str(target))
+            s3.download_file(self._bucket, self._key(key), str(target), Config=_TRANSFERS)
             return True
         return False
 
@@ -134,3 +146,18 @@ class S3Store:
         # One by one: some stores refuse a batch without Content-MD5.
         with self._doing("delete", key) as s3:
             s3.delete_object(Bucket=self._bucket, Key=self._key(key))
+
+    def abort_uploads(self, folders: tuple[str, ...]) -> None:
+        """It only saves space, so a store or a policy that refuses it costs a warning."""
+        ours = tuple(f"{self._key(folder)}/" for folder in folders)
+        try:
+            with self._doing("abort the incomplete uploads in", "") as s3:
+                # Without a prefix, which MinIO takes for one whole key.
+                for page in s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket):
+                    for upload in (upload for upload in page.get("Uploads", ()) if upload["Key"].startswith(ours)):
+                        with suppress(s3.exceptions.NoSuchUpload):
+                            s3.abort_multipart_upload(
+                                Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                            )
+        except JobError as error:
+            logging.getLogger("tunelet").warning("%s", error)

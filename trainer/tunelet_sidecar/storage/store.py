@@ -1,5 +1,6 @@
 """What Tunelet needs of a place that keeps files."""
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,11 @@ from typing import NamedTuple, Protocol
 class Versioned(NamedTuple):
     content: bytes
     version: str
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Store(Protocol):
@@ -19,15 +25,25 @@ class Store(Protocol):
 
     def read(self, key: str) -> Versioned | None: ...
 
+    def sha256(self, key: str) -> str | None:
+        """Of the bytes as they are stored."""
+
     def write(self, key: str, content: bytes) -> None: ...
 
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
         """Writes only if the key still has that version or, given None, does not exist."""
 
-    def upload(self, source: Path, key: str) -> None: ...
+    def upload(self, source: Path, key: str) -> bool:
+        """Never replaces a file: False if the key exists by the time that the last byte is there."""
+
+    def in_place(self, folder: str) -> Path | None:
+        """Where a folder can be read without downloading it."""
 
     def download(self, key: str, target: Path) -> bool:
         """False if there is no such file."""
 
     def delete(self, key: str) -> None:
         """A file that is already gone is no fault."""
+
+    def abort_uploads(self, folders: tuple[str, ...]) -> None:
+        """Frees what writers that were killed have left of their uploads to these folders."""

@@ -5,31 +5,27 @@ that turn's content: what stands before and after the marker is the template's a
 table of model families, and nothing that a user wrote can be mistaken for a role marker.
 """
 
-import json
 import os.path
-import re
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Data
-from tunelet_trainer.data.conversations import Conversation, Turn
-from tunelet_trainer.data.rows import invalid
+from tunelet_trainer.data.conversations import PLAIN_TEXT, Conversation
+from tunelet_trainer.data.rendering import MARKER, QUESTION, Renderer, RenderError
+from tunelet_trainer.data.tokenizer import load_tokenizer
+from tunelet_trainer.data.turns import Turn
+from tunelet_trainer.data.values import invalid
 
-_MARKER = uuid.uuid4().hex
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_PLAIN = (
-    "{% for message in messages %}{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
-)
+__all__ = ["ChatEncoder", "Example", "load_tokenizer"]
+
+_ANSWER = Turn("assistant", MARKER)
+_CHATML = "data.chatTemplate: chatml can show them"
 
 
 @dataclass(frozen=True)
@@ -44,86 +40,125 @@ class Example:
         return len(self.ids)
 
 
-def load_tokenizer(model_dir: Path, model_name: str) -> Any:
-    """A model without a chat template is given the plain one, which is then exported with the adapter."""
-    from transformers import AutoTokenizer  # Seconds of import, which a missing file need not wait for.
+def _shared(first: str, second: str) -> str:
+    return second if first.startswith(second) else os.path.commonprefix([first, second])
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise JobError(Reason.MODEL_INVALID, f"The tokenizer of {model_name} does not load: {error}") from error
-    # Without its files, some classes still make a tokenizer, with nothing in it but special tokens.
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise JobError(Reason.MODEL_INVALID, f"{model_name} has no tokenizer.json")
-    if not tokenizer.chat_template:
-        if tokenizer.eos_token is None:
-            raise JobError(Reason.MODEL_INVALID, f"{model_name} has neither a chat template nor an end token")
-        adds_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-        tokenizer.chat_template = ("{{ bos_token }}" if adds_bos else "") + _PLAIN
-    return tokenizer
+
+def _marked(turn: Turn) -> Turn:
+    """With a marker in place of each call's arguments, or of a tool's result."""
+    if turn.role == "tool":
+        return replace(turn, content=MARKER)
+    return replace(turn, calls=tuple(replace(call, arguments={"a": MARKER}) for call in turn.calls))
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Any, data: Data, today: date) -> None:
-        self._tokenizer, self._data = tokenizer, data
-        # In the text, since transformers hands a template no function of ours.
-        self._template = _TODAY.sub(lambda call: json.dumps(today.strftime(call[2])), tokenizer.get_chat_template())
+        self._tokenizer, self._data, self._render = tokenizer, data, Renderer(tokenizer, today)
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         self._specials: tuple[str, ...] = tuple(sorted((text for text in added if text.strip()), key=len, reverse=True))
-
-        question = Turn("user", "question")
+        is_models = data.chat_template == "auto"
+        self._name = "the model's chat template" if is_models else "data.chatTemplate"
         try:
-            prompt = self._render([question], add_generation_prompt=True)
-            before, _, after = self._render([question, Turn("assistant", _MARKER)]).partition(_MARKER)
-        except TemplateError as error:
-            raise JobError(Reason.MODEL_INVALID, f"The model's chat template does not render: {error}") from error
+            prompt = self._render([QUESTION], prompt=True)
+            before, marker, after = self._render([QUESTION, _ANSWER]).partition(MARKER)
+            if not marker:
+                raise RenderError("the assistant's content is not in its output")
+        except RenderError as error:
+            reason = Reason.MODEL_INVALID if is_models else Reason.INVALID_SPEC
+            raise JobError(reason, f"A question and its answer do not render with {self._name}: {error}") from error
         # What the model has to write itself before its answer, such as an empty reasoning block.
         self._opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
         self._closing = after
-        self.stop_token: int | None = added.get(self._end_of_turn(after).strip())
+        self.stop_text = self._end_of_turn(after).strip()
+        self.stop_token: int | None = added.get(self.stop_text)
 
     def encode(self, conversation: Conversation) -> Example:
         """The whole conversation; turns that begin past `maxLength` are not looked for."""
         turns = conversation.turns
         try:
-            text = self._render(turns)
-            encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            starts, ends = np.array(encoded.offset_mapping, dtype=np.int64).reshape(-1, 2).T
-            trained = np.full(len(starts), self._data.loss_on == "all")
-            for index in self._trained_turns(turns):
-                start, end = self._span(conversation, index, text)
-                if start > ends[: self._data.max_length].max():
-                    break
-                trained |= (ends > start) & (starts < end)
-        except TemplateError as error:
-            raise invalid(conversation.place, f"the model's chat template refuses this row: {error}") from None
-        trained[:1] = False  # Nothing comes before it to predict it from.
+            example = self._text(turns[0].content) if turns[0].role == PLAIN_TEXT else self._dialogue(conversation)
+        except RenderError as error:
+            hint = f"; the row has tool calls, and {_CHATML}" * any(turn.calls for turn in turns)
+            raise invalid(conversation.place, f"{self._name} refuses this row: {error}{hint}") from None
+        example.trained[:1] = False  # Nothing comes before it to predict it from.
+        return example
+
+    def notices(self, conversation: Conversation) -> Iterator[str]:
+        turns = conversation.turns
+        if conversation.tools and not self._render.shows_tools:
+            yield f"The rows' tools are left out by {self._name}; {_CHATML}"
+        if any(turn.reasoning for turn in turns) and not self._render.shows_reasoning:
+            yield f"The rows' reasoning fields are left out by {self._name}; {_CHATML}"
+        if turns[0].role == "system" and not self._render.shows_system:
+            yield f"System prompts are left out by {self._name}; {_CHATML}"
+        if self.stop_token is None and turns[0].role != PLAIN_TEXT:
+            text = f"; give a server {self.stop_text!r} as a stop string" if self.stop_text else ""
+            yield f"No token ends an answer in {self._name}, so generation will not stop by itself{text}"
+
+    def _text(self, text: str) -> Example:
+        tokenizer = self._tokenizer
+        ids = tokenizer(text, verbose=False).input_ids if text else []
+        if ids[:2] == [tokenizer.bos_token_id] * 2:  # The text spelled it too.
+            del ids[0]
+        if ids and tokenizer.eos_token_id not in (None, ids[-1]):
+            ids.append(tokenizer.eos_token_id)
+        return Example(np.array(ids, dtype=np.int32), np.ones(len(ids), dtype=np.bool_))
+
+    def _dialogue(self, conversation: Conversation) -> Example:
+        text = self._render(conversation.turns, conversation.tools)
+        self._check_tool_use(conversation)
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts, ends = np.array(encoded.offset_mapping, dtype=np.int64).reshape(-1, 2).T
+        trained = np.full(len(starts), self._data.loss_on == "all")
+        for index in self._trained_turns(conversation.turns):
+            start, end = self._span(conversation, index, text)
+            if start > ends[: self._data.max_length].max():
+                break
+            trained |= (ends > start) & (starts < end)
         return Example(np.array(encoded.input_ids, dtype=np.int32), trained)
+
+    def _check_tool_use(self, conversation: Conversation) -> None:
+        turns = conversation.turns
+        expected = sum(len(turn.calls) + (turn.role == "tool") for turn in turns)
+        if expected and self._render(list(map(_marked, turns)), conversation.tools).count(MARKER) < expected:
+            raise invalid(conversation.place, f"{self._name} would drop this row's tool calls or results; {_CHATML}")
 
     def _trained_turns(self, turns: Sequence[Turn]) -> list[int]:
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         chosen = {"assistant": answers, "lastAssistant": answers[-1:], "all": []}[self._data.loss_on]
         return [index for index in chosen if turns[index].trained]
 
-    def _render(self, turns: Sequence[Turn], **options: bool) -> str:
-        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-        return str(
-            self._tokenizer.apply_chat_template(messages, tokenize=False, chat_template=self._template, **options)
-        )
-
     def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
-        turns = list(conversation.turns)
-        turns[index] = replace(turns[index], content=_MARKER)
-        before, marker, after = self._render(turns).partition(_MARKER)
-        if not marker or not text.endswith(after):
-            raise invalid(conversation.place, f"message {index} cannot be found in what the chat template renders")
-        start = len(os.path.commonprefix([text, before.removesuffix(self._opening)]))
-        return start, len(text) - len(after) + len(self._end_of_turn(after))
+        tools, turn = conversation.tools, conversation.turns[index]
+        earlier, later = conversation.turns[:index], conversation.turns[index + 1 :]
+        # A plain answer has no results after it, but it matters to some templates whether the user speaks again.
+        asks = next((at for at, other in enumerate(later) if other.role == "user"), len(later)) if turn.calls else 0
+        before, marker, after = self._render([*earlier, _ANSWER, *later[asks:]], tools).partition(MARKER)
+        rest = self._after_calls(conversation, index) if turn.calls else after.removeprefix(self._end_of_turn(after))
+        header = before.removesuffix(self._opening)
+        start = len(_shared(text, header))
+        if start < len(header) and earlier:  # They may part only in the template's own text, after the turn before.
+            own = self._render([*earlier[:-1], replace(earlier[-1], content=MARKER), _ANSWER], tools).split(MARKER)
+            marker = marker if len(own) == 3 and len(header) - start <= len(own[1]) else ""
+        if not marker or not text.endswith(rest):
+            raise invalid(conversation.place, f"message {index} cannot be found in what {self._name} renders")
+        return start, len(text) - len(rest)
+
+    def _after_calls(self, conversation: Conversation, index: int) -> str:
+        """What follows a turn with calls. The turn ends as it would if it were the last."""
+        turns, turn = list(conversation.turns), conversation.turns[index]
+        turns[index] = replace(turn, calls=(*turn.calls[:-1], _marked(turn).calls[-1]))
+        after, tail = (self._render(p, conversation.tools).partition(MARKER)[2] for p in (turns, turns[: index + 1]))
+        own = _shared(after, tail).rstrip()
+        if own != tail.rstrip():  # The last turn has more after it, which may begin as the next turn does.
+            own = own[: max((own.rfind(end) + len(end) for end in self._specials if end in own), default=len(own))]
+        rest = after.removeprefix(own)
+        return rest if self._closing.strip() else rest.removeprefix(self._end_of_turn(rest))
 
     def _end_of_turn(self, after: str) -> str:
         """The start of `after` that the model must write for generation to stop."""
         rest = after.lstrip()
-        for special in self._specials:
-            if rest.startswith(special):
-                return after[: len(after) - len(rest)] + special
-        return os.path.commonprefix([after, self._closing])
+        if rest.startswith(self._specials):
+            return after[: len(after) - len(rest)] + next(filter(rest.startswith, self._specials))
+        shared = _shared(after, self._closing)
+        return shared.rstrip() or shared

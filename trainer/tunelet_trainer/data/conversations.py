@@ -2,33 +2,38 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Data
-from tunelet_trainer.data.rows import (
-    SURROGATE,
-    DataFile,
-    Repeated,
-    Row,
-    TypedFloat,
-    column_key,
-    invalid,
-    parse_json,
-    read_rows,
+from tunelet_trainer.data.rows import DataFile, read_rows
+from tunelet_trainer.data.templates import ALPACA_INPUT
+from tunelet_trainer.data.turns import REASONING, Turn, read_tools, read_turns
+from tunelet_trainer.data.values import Row, column_key, invalid, optional_text, structure, text_of
+
+PLAIN_TEXT = "text"
+"""The role of the one turn of a row that is no dialogue."""
+
+_COMMON = {"system": ("system",), "tools": ("tools", "functions")}
+# For each format, the columns that it takes where `data.columns` names none.
+_USUAL: dict[str, dict[str, tuple[str, ...]]] = {
+    "messages": _COMMON | {"messages": ("messages",)},
+    "sharegpt": _COMMON | {"messages": ("conversations", "conversation")},
+    "promptCompletion": _COMMON | {"prompt": ("prompt",), "completion": ("completion",)},
+    "alpaca": _COMMON
+    | {
+        "prompt": ("instruction",),
+        "input": ("input", "context"),
+        "completion": ("output", "response"),
+        "history": ("history",),
+    },
+    "text": {"text": ("text",)},
+}
+# Beside one of these, `text` is more likely a question than all there is to learn.
+_ANSWERS = re.compile(
+    r"(.*[_ ])?(answer|category|class|completion|intent|label|output|response|sentiment|summary|target)s?"
 )
-
-_ROLES = ("system", "developer", "user", "assistant")
-# Training without these would teach something else than the row says, so a row that has one is refused.
-_UNSUPPORTED = ("tools", "functions", "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: str
-    trained: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,141 +41,167 @@ class Conversation:
     turns: list[Turn]
     place: str
     graph_id: int | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    notice: str | None = None
+    """What the row holds that is not trained on, though one might think so."""
+
+
+class _Fields:
+    """A row's values, by what they mean in its format."""
+
+    def __init__(self, row: Row, data: Data, named: dict[str, str | int]) -> None:
+        self.row, self.place, self.data, self.named = row, row.place, data, named
+        self.format = _recognise(row, named) if data.format == "auto" else data.format
+
+    def key(self, role: str) -> str | int:
+        usual = _USUAL[self.format].get(role, ("",))
+        present = [name for name in usual if name in self.row.values and name not in self.named.values()]
+        return self.named.get(role, next((name for name in present if self.row.values[name]), (*present, *usual)[0]))
+
+    def label(self, role: str) -> str:
+        return f"field {self.key(role)!r}"
+
+    def required(self, role: str) -> Any:
+        return _field(self.row, self.key(role), f"data.columns.{role}")
+
+    def optional(self, role: str) -> Any:
+        key = self.key(role)
+        return self.row.values.get(key) if role in self.named or (key and key not in self.named.values()) else None
+
+    def turn(self, role: str, speaker: str) -> Turn:
+        text = text_of(self.required(role), self.place, self.label(role))
+        if not text.strip():
+            raise invalid(self.place, f"{self.label(role)} is empty")
+        return Turn(speaker, text, trained=speaker == "assistant")
 
 
 def read_conversations(
     files: Iterable[DataFile], data: Data, id_column: str | int | None = None
 ) -> Iterator[Conversation]:
-    numbered = {isinstance(column, int) for column in data.columns.plain().values()}
+    named = {role: _key(column) for role, column in data.columns.plain().items()}
+    numbered = {isinstance(column, int) for column in named.values()}
     if len(numbered) > 1:
         raise JobError(Reason.INVALID_SPEC, "data.columns mixes names and numbers")
     if id_column is not None and isinstance(id_column, int) != (numbered == {True}):
         raise JobError(Reason.INVALID_SPEC, "graphPrefix.idColumn must be a number if, and only if, data.columns are")
+    usual = (name for columns in _USUAL.values() for names in columns.values() for name in names)
+    used = {*named.values(), *usual, *REASONING, "" if id_column is None else _key(id_column)}
     for file in files:
-        row = None
-        for row in read_rows(file, header=numbered != {True}):
-            yield Conversation(_turns(row, data), row.place, None if id_column is None else _graph_id(row, id_column))
+        row, unseen = None, dict(named)
+        for row in read_rows(file, header=numbered != {True}, used=used):
+            fields = _Fields(row, data, named)
+            conversation = _FORMATS[fields.format](fields)
+            unseen = {role: key for role, key in unseen.items() if key not in row.values}
+            yield conversation if id_column is None else replace(conversation, graph_id=_graph_id(row, id_column))
         if row is None:
             raise invalid(file.name, "the file has no rows")
+        for role, key in unseen.items():  # A row may lack an optional column; a whole file, only by a slip.
+            _field(replace(row, place=file.name), key, f"data.columns.{role}")
 
 
-def _turns(row: Row, data: Data) -> list[Turn]:
-    turns = _FORMATS[_format(row, data)](row, data)
-    if turns[0].role not in ("system", "developer"):
-        own = row.values.get("system") if data.columns.system is None else _value(row, data, "system")
-        text = "" if own is None else _text(own, row.place, _label(data, "system"))
-        if system := text if text.strip() else data.system_prompt:
-            turns.insert(0, Turn("system", system))
-    return turns
+def _key(column: str | int) -> str | int:
+    return column if isinstance(column, int) else column_key(column)
+
+
+def _field(row: Row, key: str | int, setting: str) -> Any:
+    if key not in row.values:
+        found = ", ".join(repr(name)[:40] for name in list(row.values)[:12]) or "none"
+        numbers = ", or gives its number in a table without a header" * isinstance(key, str)
+        raise invalid(row.place, f"no field {key!r} (it has {found}); {setting} names the one to use{numbers}")
+    return row.values[key]
 
 
 def _graph_id(row: Row, column: str | int) -> int:
-    key = column if isinstance(column, int) else column_key(column)
-    text = _text(_field(row, key, "graphPrefix.idColumn"), row.place, f"field {key!r}")
+    key = _key(column)
+    text = text_of(_field(row, key, "graphPrefix.idColumn"), row.place, f"field {key!r}")
     # pandas writes 7.0 once a column has had a gap.
     if not (number := re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", text.strip())):
         raise invalid(row.place, f"field {key!r} must be a whole number, not {text[:40]!r}")
     return int(number[1])
 
 
-def _format(row: Row, data: Data) -> str:
-    if data.format != "auto":
-        return data.format
-    if data.columns.messages is not None:
-        return "messages"
-    if data.columns.prompt is not None or data.columns.completion is not None:
+def _recognise(row: Row, named: dict[str, str | int]) -> str:
+    values = row.values
+    if "messages" in named or "text" in named:
+        return "messages" if "messages" in named else "text"
+    if "prompt" in named:
         return "promptCompletion"
+    if "completion" in named or "input" in named:
+        return "alpaca" if "instruction" in values and "prompt" not in values else "promptCompletion"
     # An export of mixed rows gives each row all columns, the unused ones empty.
-    is_chat = row.values.get("messages") or ("messages" in row.values and "completion" not in row.values)
-    return "messages" if is_chat else "promptCompletion"
+    marks = {"messages": "messages", "completion": "promptCompletion", "conversations": "sharegpt"}
+    marks |= {"conversation": "sharegpt", "instruction": "alpaca", "prompt": "promptCompletion", "text": "text"}
+    present = [column for column in marks if column in values]
+    filled = [column for column in present if values[column] not in (None, "", [])]
+    found = marks[(*filled, *present, "prompt")[0]]
+    answers = (name for name in values if _ANSWERS.fullmatch(name) and (values[name] or len(present) == 1))
+    if found == "text" and (answer := next(answers, None)):
+        raise invalid(
+            row.place,
+            f"no field 'prompt' (it has 'text', {answer!r}); data.columns.prompt and .completion name the two to "
+            "learn one from the other, and data.format: text learns the text alone",
+        )
+    return found
 
 
-def _key(data: Data, role: str) -> str | int:
-    column: str | int | None = getattr(data.columns, role)
-    return column if isinstance(column, int) else column_key(column or role)
+def _dialogue(fields: _Fields, turns: list[Turn], with_tools: bool, notice: str | None = None) -> Conversation:
+    if turns[0].role not in ("system", "developer"):
+        own = optional_text(fields.optional("system"), fields.place, fields.label("system"))
+        if system := own or fields.data.system_prompt:
+            turns.insert(0, Turn("system", system))
+    tools = read_tools(fields.optional("tools"), fields.place, fields.label("tools")) if with_tools else ()
+    return Conversation(turns, fields.place, tools=tools, notice=notice)
 
 
-def _label(data: Data, role: str) -> str:
-    return f"field {_key(data, role)!r}"
+def _unused(fields: _Fields, columns: Iterable[str], fix: str) -> str | None:
+    taken = {fields.key(role) for role in ("prompt", "input", "completion", "system")}
+    idle = next((name for name in columns if fields.row.values.get(name) and name not in taken), None)
+    return idle and f"The column {idle!r} is not trained on; {fix}"
 
 
-def _value(row: Row, data: Data, role: str) -> Any:
-    return _field(row, _key(data, role), f"data.columns.{role}")
+def _messages(fields: _Fields) -> Conversation:
+    turns = read_turns(fields.required("messages"), fields.place, str(fields.key("messages")))
+    return _dialogue(fields, turns, True, _unused(fields, REASONING, "reasoning belongs in the assistant's message"))
 
 
-def _field(row: Row, key: str | int, setting: str) -> Any:
-    if key not in row.values:
-        found = ", ".join(repr(name)[:40] for name in list(row.values)[:12]) or "none"
-        raise invalid(row.place, f"no field {key!r} (it has {found}); {setting} names the one to use")
-    return row.values[key]
+def _pair(fields: _Fields) -> Conversation:
+    place, notice = fields.place, _unused(fields, ("input", "context"), "data.columns.input would add it to the prompt")
+    notice = notice or _unused(fields, REASONING, "reasoning belongs in the assistant's turn of a `messages` row")
+    prompt, completion = fields.required("prompt"), fields.required("completion")
+    if isinstance(prompt, list):  # Messages on both sides, of which only the completion's are trained.
+        turns = [replace(turn, trained=False) for turn in read_turns(prompt, place, str(fields.key("prompt")))]
+        if isinstance(completion, list):
+            return _dialogue(fields, turns + read_turns(completion, place, str(fields.key("completion"))), True, notice)
+        return _dialogue(fields, [*turns, fields.turn("completion", "assistant")], True, notice)
+    question = fields.turn("prompt", "user")
+    if more := optional_text(fields.optional("input"), place, fields.label("input")):
+        joint = ALPACA_INPUT if fields.data.chat_template == "alpaca" else "\n\n"
+        question = replace(question, content=question.content + joint + more)
+    turns = [*_history(fields), question, fields.turn("completion", "assistant")]
+    return _dialogue(fields, turns, fields.format == "alpaca" or "tools" in fields.named, notice)
 
 
-def _text(value: Any, place: str, label: str) -> str:
-    if isinstance(value, str):
-        if not value.isascii() and SURROGATE.search(value):
-            raise invalid(place, f"{label} holds half of a Unicode surrogate pair")
-        return value
-    if isinstance(value, TypedFloat):
-        return value.text
-    if isinstance(value, int):
-        return str(value).lower()  # JSON spells booleans in lower case.
-    if isinstance(value, Repeated):
-        raise invalid(place, f"{label} occurs twice")
-    kind = {type(None): "null", list: "a list", dict: "an object"}.get(type(value), repr(value))
-    raise invalid(place, f"{label} must be text, not {kind}")
+def _history(fields: _Fields) -> Iterator[Turn]:
+    place, label = fields.place, fields.label("history")
+    pairs = structure(fields.optional("history"), place, label) or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise invalid(place, f"{label} must be a list of [question, answer]")
+    for question, answer in pairs:
+        yield Turn("user", text_of(question, place, label))
+        yield Turn("assistant", text_of(answer, place, label), trained=True)
 
 
-def _prompt_completion(row: Row, data: Data) -> list[Turn]:
-    turns = []
-    for field, role in (("prompt", "user"), ("completion", "assistant")):
-        text = _text(_value(row, data, field), row.place, _label(data, field))
-        if not text.strip():
-            raise invalid(row.place, f"{_label(data, field)} is empty")
-        turns.append(Turn(role, text, trained=role == "assistant"))
-    return turns
+def _text(fields: _Fields) -> Conversation:
+    data, text = fields.data, optional_text(fields.required("text"), fields.place, fields.label("text"))
+    ignored = data.system_prompt or data.chat_template not in ("auto", "none") or data.loss_on == "lastAssistant"
+    notice = "Rows of plain text are trained whole, without a chat template or a system prompt" if ignored else None
+    return Conversation([Turn(PLAIN_TEXT, text, trained=True)], fields.place, notice=notice)
 
 
-def _messages(row: Row, data: Data) -> list[Turn]:
-    _refuse_unsupported(row.values, row.place, "the row")
-    messages = _value(row, data, "messages")
-    if isinstance(messages, str):
-        messages = parse_json(messages, f"{row.place}, {_label(data, 'messages')}")
-    if not isinstance(messages, list) or not messages:
-        raise invalid(row.place, f"{_label(data, 'messages')} must be one list of messages, not empty")
-    name = _key(data, "messages")
-    return [_turn(message, row.place, f"{name}[{index}]") for index, message in enumerate(messages)]
-
-
-def _refuse_unsupported(values: dict[Any, Any], place: str, label: str) -> None:
-    for field in _UNSUPPORTED:
-        if values.get(field):
-            raise invalid(place, f"{label} has {field!r}; tool use and reasoning fields are not supported")
-
-
-def _turn(message: Any, place: str, label: str) -> Turn:
-    if not isinstance(message, dict):
-        raise invalid(place, f"{label} must be an object with role and content")
-    _refuse_unsupported(message, place, label)
-    role = column_key(_text(message.get("role"), place, f"{label}.role"))
-    if role not in _ROLES:
-        raise invalid(place, f"{label}.role is {role[:40]!r}, not one of {', '.join(_ROLES)}")
-    weight = message.get("weight")
-    if weight not in (None, 0, 1):
-        raise invalid(place, f"{label}.weight must be 0 or 1")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise invalid(place, f"{label}.content has a part that is not text")
-        text = "".join(_text(part.get("text"), place, f"{label}.content") for part in content)
-    else:
-        text = _text(content, place, f"{label}.content")
-    trained = role == "assistant" and weight != 0
-    if trained and not text.strip():
-        raise invalid(place, f"{label}.content is empty")
-    return Turn(role, text, trained)
-
-
-_FORMATS: dict[str, Callable[[Row, Data], list[Turn]]] = {
+_FORMATS: dict[str, Callable[[_Fields], Conversation]] = {
     "messages": _messages,
-    "promptCompletion": _prompt_completion,
+    "sharegpt": _messages,
+    "promptCompletion": _pair,
+    "alpaca": _pair,
+    "text": _text,
 }

@@ -1,5 +1,6 @@
 """The examples of a job: cut to length, counted, and kept in files that a pod's processes map and share."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,9 +12,9 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts
 from tunelet_api.spec import Data
 from tunelet_trainer.data.chat import ChatEncoder, Example
-from tunelet_trainer.data.conversations import Conversation
+from tunelet_trainer.data.conversations import PLAIN_TEXT, Conversation
 from tunelet_trainer.data.graph import Table
-from tunelet_trainer.data.rows import invalid
+from tunelet_trainer.data.values import invalid
 from tunelet_trainer.workdir import WorkDir
 
 
@@ -21,24 +22,35 @@ class Preparation:
     """Yields the examples in file order, and counts what became of the rows on the way."""
 
     def __init__(
-        self, conversations: Iterable[Conversation], encoder: ChatEncoder, data: Data, table: Table | None = None
+        self,
+        conversations: Iterable[Conversation],
+        encoder: ChatEncoder,
+        data: Data,
+        table: Table | None = None,
+        positions: int | None = None,
     ) -> None:
         self._conversations, self._encoder, self._data, self.table = conversations, encoder, data, table
+        self._limit, self._limit_name = data.max_length, "data.maxLength"
+        if positions and (room := positions - bool(table)) < data.max_length:
+            self._limit, self._limit_name = room, "the model's positions"
         self.counts = DataCounts(rows=0, examples=0, truncated=0, dropped=0)
+        self.lengths: Counter[int] = Counter()
+        """Of the rows, before any is cut."""
+        self.notices: dict[str, None] = {}
+        self.has_dialogues = False
 
     def __iter__(self) -> Iterator[Example]:
-        limit, counts, any_overlong = self._data.max_length, self.counts, False
+        limit, counts = self._limit, self.counts
         for conversation in self._conversations:
             whole = self._encoder.encode(conversation)
             overlong = len(whole) > limit
             if overlong and self._data.overlong == "fail":
-                raise invalid(conversation.place, f"{len(whole)} tokens, more than data.maxLength ({limit})")
-            any_overlong |= overlong
+                raise invalid(conversation.place, f"{len(whole)} tokens, more than {self._limit_name} ({limit})")
+            self._observe(conversation, len(whole))
             prefix = None
             if self.table and conversation.graph_id is not None:
                 prefix = self.table.vector(conversation.graph_id, conversation.place)
             example = Example(whole.ids[:limit], whole.trained[:limit], prefix)
-            counts.rows += 1
             if (overlong and self._data.overlong == "drop") or not example.trained.any():
                 counts.dropped += 1
                 continue
@@ -46,8 +58,16 @@ class Preparation:
             counts.truncated += overlong
             yield example
         if not counts.examples:
-            why = f"fits in data.maxLength ({limit} tokens)" if any_overlong else "is to be trained"
+            why = f"fits in {self._limit_name} ({limit} tokens)" if max(self.lengths) > limit else "is to be trained"
             raise JobError(Reason.DATA_INVALID, f"None of the {counts.rows} rows has an answer that {why}")
+
+    def _observe(self, conversation: Conversation, length: int) -> None:
+        self.counts.rows += 1
+        self.lengths[length] += 1
+        self.has_dialogues |= conversation.turns[0].role != PLAIN_TEXT
+        self.notices |= dict.fromkeys(filter(None, (conversation.notice, *self._encoder.notices(conversation))))
+        if length > self._limit and self._limit < self._data.max_length:
+            self.notices[f"The model has positions for {self._limit} tokens, which stand in for data.maxLength"] = None
 
 
 def write_examples(examples: Iterable[Example], folder: Path) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_trainer.data.rows import DataFile, invalid
+from tunelet_trainer.data.rows import DataFile
+from tunelet_trainer.data.values import invalid
 
 
 def _refusal(name: str, problem: str) -> JobError:

@@ -1,21 +1,35 @@
-"""Reads a data file as rows of named values, each knowing where it stood. Values stay as they were typed."""
+"""Reads a data file as rows, one at a time, each knowing where it stood."""
 
 import csv
+import gzip
+import io
 import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path, PurePosixPath
-from typing import Any, Self, TextIO
+from typing import IO, Any
 
-from tunelet_api.reasons import JobError, Reason
+from tunelet_trainer.data.values import (
+    DECODER,
+    MAX_ROW_CHARACTERS,
+    SURROGATE,
+    Row,
+    by_name,
+    decoding,
+    invalid,
+    parse_json,
+    too_long,
+    within_depth,
+)
 
-MAX_ROW_CHARACTERS = 16 * 2**20
-MAX_ARRAY_CHARACTERS = 256 * 2**20
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+_KINDS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+SUFFIXES = (*_KINDS, *(f"{kind}.gz" for kind in _KINDS))
 
-SURROGATE = re.compile("[\ud800-\udfff]")
+_CHUNK = 2**16
+_SPACE = re.compile(r"[ \t\n]*")
 
 
 @dataclass(frozen=True)
@@ -25,71 +39,47 @@ class DataFile:
     """As the user knows it: its URI, not the place that it was downloaded to."""
 
 
-@dataclass(frozen=True)
-class Row:
-    values: dict[Any, Any]
-    """By `column_key` or, in a table without a header, by number."""
-    place: str
+def read_rows(file: DataFile, header: bool = True, used: Collection[str | int] | None = None) -> Iterator[Row]:
+    """Columns that are not `used` may be left without their values."""
+    name, zipped = file.name, file.name.lower().endswith(".gz")
+    suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    if suffix not in _KINDS:
+        raise invalid(name, f"the name must end in one of {', '.join(_KINDS)}, with .gz after it if it is gzipped")
+    try:
+        with (gzip.open if zipped else open)(file.path, "rb") as binary:
+            if suffix == ".parquet":
+                from tunelet_trainer.data.parquet import parquet_rows  # pyarrow takes a second, and 50 MB.
+
+                yield from parquet_rows(binary, name, header, used)
+            else:
+                # Bytes that are not UTF-8 pass as surrogates, so that their line can be named.
+                stream = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape")
+                yield from _text_rows(stream, name, suffix, header)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise invalid(name, f"not a whole gzip file ({error})") from None
 
 
-class TypedFloat(float):
-    """A JSON number that remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
-
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+def _text_rows(stream: IO[str], name: str, suffix: str, header: bool) -> Iterator[Row]:
+    if suffix in (".csv", ".tsv"):
+        return _table(_lines(stream, name), name, header, suffix == ".tsv")
+    is_array = stream.read(4096).lstrip().startswith("[")
+    stream.seek(0)
+    return iter(_JsonArray(stream, name)) if is_array else _json_lines(_lines(stream, name), name)
 
 
-class Repeated:
-    """Stands for the value of a column that a row has twice. It is an error only if that column is used."""
+def _utf8(text: str, name: str, line: int) -> str:
+    if "\0" in text or (not text.isascii() and SURROGATE.search(text)):
+        line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
+        fix = "add .gz to its name" if text.startswith("\x1f\udc8b") else "save the file as UTF-8"
+        raise invalid(f"{name}, line {line}", f"not UTF-8 text; {fix}")
+    return text
 
 
-DECODER = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=lambda pairs: _by_name(pairs))
-
-
-def invalid(place: str, problem: str) -> JobError:
-    return JobError(Reason.DATA_INVALID, f"{place}: {problem}")
-
-
-def column_key(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _by_name(pairs: Any) -> dict[Any, Any]:
-    values: dict[Any, Any] = {}
-    for name, value in pairs:
-        key = column_key(name)
-        values[key] = Repeated() if key in values else value
-    return values
-
-
-def read_rows(file: DataFile, header: bool = True) -> Iterator[Row]:
-    suffix = PurePosixPath(file.name).suffix.lower()
-    if suffix not in SUFFIXES:
-        raise invalid(file.name, f"the name must end in one of {', '.join(SUFFIXES)}")
-    # Bytes that are not UTF-8 pass as surrogates, so that `_lines` can name their line.
-    with file.path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
-        if suffix in (".csv", ".tsv"):
-            yield from _table(_lines(stream, file.name, MAX_ROW_CHARACTERS), file.name, header, suffix == ".tsv")
-            return
-        is_array = stream.read(4096).lstrip().startswith("[")
-        stream.seek(0)
-        if is_array:
-            yield from _json_array(_lines(stream, file.name, MAX_ARRAY_CHARACTERS), file.name)
-        else:
-            yield from _json_lines(_lines(stream, file.name, MAX_ROW_CHARACTERS), file.name)
-
-
-def _lines(stream: TextIO, name: str, limit: int) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(limit + 1), ""), 1):
-        if len(line) > limit:
-            raise invalid(f"{name}, line {number}", f"longer than the limit of {limit:,} characters")
-        if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
-            raise invalid(f"{name}, line {number}", "not UTF-8 text; save the file as UTF-8")
-        yield line
+def _lines(stream: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(f"{name}, line {number}")
+        yield _utf8(line, name, number)
 
 
 def _delimiter(sample: str) -> str:
@@ -116,12 +106,16 @@ def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterato
             ) from None
         if fields is None:
             return
+        if sum(map(len, fields)) > MAX_ROW_CHARACTERS:
+            raise too_long(place)
         if not any(field.strip() for field in fields):
             continue
         if names is None:
             names = fields
             if header:
                 continue
+        elif header and [field.removeprefix("\ufeff") for field in fields] == names:  # Files that `cat` has joined.
+            continue
         # A filled field under no name is the tail of a value with a bare delimiter in it.
         width = max(index for index, column in enumerate(names, 1) if column.strip()) if header else len(names)
         if len(fields) < width or any(field.strip() for field in fields[width:]):
@@ -130,43 +124,81 @@ def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterato
                 f"{len(fields)} fields, where the first line has {width}; "
                 f"the table must begin on that line, and a value that holds {delimiter!r} or a line break needs quotes",
             )
-        yield Row(_by_name(zip(names, fields, strict=False)) if header else dict(enumerate(fields)), place)
+        yield Row(by_name(zip(names, fields, strict=False)) if header else dict(enumerate(fields)), place)
 
 
 def _row(value: Any, place: str) -> Row:
     if not isinstance(value, dict):
         raise invalid(place, "a row must be a JSON object")
-    return Row(value, place)
+    return Row(by_name(value.items()), place)
 
 
 def _json_lines(lines: Iterator[str], name: str) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line.strip():
-            place = f"{name}, line {number}"
-            yield _row(parse_json(line.rstrip("\n"), place, "; a line must hold one whole object"), place)
+            place, hint = f"{name}, line {number}", "; a line must hold one whole object, or the file one array"
+            yield _row(parse_json(line.rstrip("\n").removeprefix("\ufeff"), place, hint), place)
 
 
-def parse_json(text: str, place: str, hint: str = "") -> Any:
-    try:
-        return DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise invalid(place, f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno}){hint}") from None
-    except (RecursionError, ValueError):
-        raise invalid(place, "JSON that is nested too deeply, or has too long a number") from None
+class _JsonArray:
+    """Holds one item at a time, since the standard library decodes only what is in memory."""
 
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self._stream, self._name = stream, name
+        self._text, self._at, self._line = "", 0, 1
 
-def _json_array(lines: Iterator[str], name: str) -> Iterator[Row]:
-    parts, size = [], 0
-    for line in lines:
-        parts.append(line)
-        size += len(line)
-        if size > MAX_ARRAY_CHARACTERS:
-            raise invalid(name, f"a JSON array may have {MAX_ARRAY_CHARACTERS:,} characters; save it as JSONL")
-    try:
-        items = DECODER.decode("".join(parts))
-    except json.JSONDecodeError as error:
-        raise invalid(f"{name}, line {error.lineno}", f"not JSON ({error.msg} at column {error.colno})") from None
-    except (RecursionError, ValueError):
-        raise invalid(name, "JSON that is nested too deeply, or has too long a number") from None
-    for number, item in enumerate(items, 1):
-        yield _row(item, f"{name}, item {number}")
+    def __iter__(self) -> Iterator[Row]:
+        self._take("[")
+        for number in count(1) if self._peek() != "]" else ():
+            self._peek()
+            place = f"{self._name}, line {self._line}, item {number}"
+            yield _row(within_depth(self._item(place), place), place)
+            if self._peek() == "]":
+                break
+            self._take(",")
+        self._take("]")
+        if self._peek():
+            raise invalid(f"{self._name}, line {self._line}", "more follows the array; the file must hold just one")
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._at :]
+        more = self._stream.read(max(_CHUNK, len(rest)))
+        self._text, self._at = rest + _utf8(more, self._name, self._line + rest.count("\n")), 0
+        return bool(more)
+
+    def _advance(self, end: int) -> None:
+        self._line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _peek(self) -> str:
+        """The next character that is no space."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, mark: str) -> None:
+        if (found := self._peek()) != mark:
+            problem = f"{found!r} stands where {mark!r} belongs" if found else "the file ends before the array does"
+            raise invalid(f"{self._name}, line {self._line}", f"not JSON ({problem})")
+        self._at += 1
+
+    def _item(self, place: str) -> Any:
+        while True:
+            try:
+                with decoding(place):
+                    value, end = DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # A fault at the very end, or a string without its end, may only mean that the item goes on.
+                cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                line = self._line + self._text.count("\n", self._at, error.pos)
+                if cut_short and len(self._text) - self._at > MAX_ROW_CHARACTERS:
+                    raise too_long(place) from None
+                if not (cut_short and self._read_more()):
+                    raise invalid(f"{self._name}, line {line}", f"not JSON ({error.msg.removesuffix(' at')})") from None
+            else:
+                if end - self._at > MAX_ROW_CHARACTERS:
+                    raise too_long(place)
+                self._advance(end)
+                return value

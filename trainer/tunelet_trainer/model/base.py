@@ -48,6 +48,16 @@ def stored_dtype(model_dir: Path) -> torch.dtype:
     return dtype
 
 
+def save_configuration(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    """For the model's weights, unquantized and in that type."""
+    config = model.config
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    vars(config).pop("quantization_config", None)
+    config.save_pretrained(folder)
+    # Not `save_pretrained`, which refuses settings that many published models have.
+    model.generation_config.to_json_file(folder / "generation_config.json")
+
+
 def stored_quantization(model: PreTrainedModel) -> str | None:
     """How the files are quantized, unless with FP8, which is undone on loading."""
     method = dict(getattr(model.config, "quantization_config", None) or {}).get("quant_method")

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tunelet_api.spec import Spec
+from tunelet_api.stored import TRAINED_ON, TrainedOn
 from tunelet_trainer.model import experts
 from tunelet_trainer.model.base import (
     compute_dtype,
     embedding_width,
     recompute,
     recompute_activations,
+    save_configuration,
     stored_quantization,
 )
 from tunelet_trainer.model.lora import add_adapter
@@ -111,13 +113,10 @@ class Learner(nn.Module):
 
     def describe(self, folder: Path, model_name: str, revision: str | None) -> None:
         """Writes the configuration that an export needs beside the weights."""
+        trained_on = TrainedOn.model_validate({"name": model_name, "dtype": str(self.dtype).removeprefix("torch.")})
+        (folder / TRAINED_ON).write_text(trained_on.model_dump_json() + "\n", encoding="utf-8")
         if self.adapter:
             self.adapter.config.base_model_name_or_path, self.adapter.config.revision = model_name, revision
             self.adapter.config.save_pretrained(folder)
-            return
-        config = self.model.config
-        config.dtype, config.architectures = self.dtype, [type(self.model).__name__]
-        vars(config).pop("quantization_config", None)
-        config.save_pretrained(folder)
-        # Not `save_pretrained`, which refuses settings that many published models have.
-        self.model.generation_config.to_json_file(folder / "generation_config.json")
+        else:
+            save_configuration(self.model, self.dtype, folder)

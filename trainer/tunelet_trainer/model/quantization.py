@@ -53,6 +53,19 @@ def quantize_in(block: nn.Module, waiting: set[nn.Module], settings: Quantizatio
                 setattr(module, "fan_in_fan_out", False)  # noqa: B010
 
 
+def rounded(weight: Tensor, settings: Quantization) -> Tensor:
+    """The values that a quantized layer multiplies with in place of these."""
+    from bitsandbytes import functional as bnb
+
+    if settings.bits == 8:
+        values, scales, _ = bnb.int8_vectorwise_quant(weight.contiguous().half())
+        restored: Tensor = bnb.int8_vectorwise_dequant(values, scales)
+    else:
+        form = {"compress_statistics": settings.double_quant, "quant_type": settings.type}
+        restored = bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), **form))
+    return restored.view(weight.shape)
+
+
 def _quantized(linear: Any, settings: Quantization, dtype: torch.dtype) -> nn.Module:
     from bitsandbytes import nn as bnb
 

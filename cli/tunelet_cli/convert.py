@@ -1,0 +1,84 @@
+"""`tunelet convert`: the sidecar's converter, for a folder that the user names."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from tunelet_api import identity
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.schema import explain
+from tunelet_api.spec import Spec, Storage
+from tunelet_api.stored import ADAPTER_CONFIG, MANIFEST, METRICS, TRAINED_ON, Manifest, TrainedOn
+from tunelet_cli.manifest import UserError
+from tunelet_sidecar.export import Exporter, fetch_checkpoint
+from tunelet_sidecar.model_files import fetch_model
+from tunelet_sidecar.output import describe, encode, open_folder
+from tunelet_trainer.checkpoint import INDEX
+from tunelet_trainer.data.chat import ChatEncoder
+from tunelet_trainer.data.tokenizer import load_tokenizer
+from tunelet_trainer.workdir import read
+
+
+def _job(manifest: Manifest, source: Path, model: str | None, storage: Storage) -> Spec:
+    settings = dict(manifest.provenance.settings)
+    if model:
+        settings["model.uri"] = model
+        settings.pop("model.revision", None)
+    elif "://" not in settings["model.uri"] and (trained_on := read(source / TRAINED_ON, TrainedOn)):
+        settings["model.uri"] = trained_on.name  # The manifest's path may be relative.
+    return identity.spec_from(settings).model_copy(update={"storage": storage})
+
+
+def _exporter(spec: Spec, manifest: Manifest, merged: bool, scratch: Path) -> Exporter:
+    try:
+        base = fetch_model(spec, scratch, manifest.provenance.model_revision, weights=merged).folder
+    except JobError as error:
+        if error.reason not in (Reason.MODEL_NOT_FOUND, Reason.INVALID_SPEC):
+            raise
+        raise UserError(f"the base model is needed, and --model says where it is. {error}") from None
+    tokenizer = load_tokenizer(base, spec.model.uri, spec.data.chat_template)
+    tokenizer.save_pretrained(scratch / "tokenizer")
+    stop_token = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on).stop_token
+    return Exporter(spec, base, scratch / "tokenizer", stop_token, prefix_width=None)
+
+
+def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: Storage) -> Path:
+    place, folder = open_folder(uri, storage)
+    if (manifest := place.manifest(folder)) is None:
+        raise UserError(f"{uri} has no readable {MANIFEST}; name a whole folder such as checkpoints/step-00000120")
+    if merged and ADAPTER_CONFIG not in manifest.files:
+        raise UserError(f"{uri} holds a whole model, and no adapter to merge")
+    if INDEX in manifest.files:
+        source = fetch_checkpoint(place, folder, scratch / "checkpoint")
+    elif merged:
+        place.fetch(folder, manifest, manifest.files, source := place.store.in_place(folder) or scratch / "source")
+    else:
+        raise UserError(f"{uri} is in Hugging Face's format already; only --merged would change it")
+    exporter, result = _exporter(_job(manifest, source, model, storage), manifest, merged, scratch), source
+    if INDEX in manifest.files:
+        exporter.export(source, result := scratch / "export")
+    if merged:
+        exporter.merge(result, result := scratch / "merged")
+    shutil.copyfile(source / METRICS, result / METRICS)
+    (result / MANIFEST).write_bytes(encode(manifest.model_copy(update={"files": describe(result)})))
+    return result
+
+
+def convert_folder(uri: str, out: Path, merged: bool, model: str | None, endpoint: str | None) -> None:
+    """`out` gets its files by one rename, so it is whole or untouched."""
+    if "://" in uri and not uri.startswith("s3://"):
+        raise UserError(f"{uri} must be a path or s3://")
+    try:
+        storage = Storage(endpoint=endpoint)
+        if out.exists() and any(out.iterdir()):
+            raise UserError(f"{out} is not empty")
+        out = out.resolve()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+            _convert(uri, Path(scratch), merged, model, storage).replace(out)
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+    except OSError as error:
+        raise UserError(f"{error.filename or out}: {error.strerror}") from None

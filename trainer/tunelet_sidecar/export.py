@@ -1,0 +1,62 @@
+"""Makes the checked folder that a server loads, from a checkpoint as it lies in the store."""
+
+import json
+import shutil
+from pathlib import Path
+
+from transformers import GenerationConfig
+
+from tunelet_api.spec import Spec
+from tunelet_sidecar.convert import convert
+from tunelet_sidecar.merge import merge
+from tunelet_sidecar.output import Output
+from tunelet_sidecar.verify import verify
+from tunelet_trainer.checkpoint import INDEX, StoredTensors
+
+_GENERATION = "generation_config.json"
+
+
+def fetch_checkpoint(output: Output, folder: str, scratch: Path) -> Path:
+    """All but Adam's moments."""
+    manifest, target = output.required_manifest(folder), output.store.in_place(folder) or scratch
+    output.fetch(folder, manifest, {INDEX, *(name for name in manifest.files if not name.endswith(".distcp"))}, target)
+    output.fetch(folder, manifest, StoredTensors(target).files, target)
+    return target
+
+
+def _stop_on(token: int | None, folder: Path, model_dir: Path) -> None:
+    """A template's turns may end in a token that the base model does not stop on."""
+    source = next((place for place in (folder, model_dir) if (place / _GENERATION).exists()), None)
+    if source:
+        settings = json.loads((source / _GENERATION).read_bytes())
+    else:
+        settings = GenerationConfig.from_model_config(
+            json.loads((model_dir / "config.json").read_bytes())
+        ).to_diff_dict()
+    known = settings.get("eos_token_id")
+    stops = known if isinstance(known, list) else [] if known is None else [known]
+    if token is not None and token not in stops:
+        settings["eos_token_id"] = [token, *stops]
+    settings.pop("_from_model_config", None)  # With it, transformers would take config.json's token again.
+    (folder / _GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+class Exporter:
+    def __init__(
+        self, spec: Spec, model_dir: Path, tokenizer: Path, stop_token: int | None, prefix_width: int | None
+    ) -> None:
+        self._spec, self._model_dir, self._tokenizer = spec, model_dir, tokenizer
+        self._stop_token, self._prefix_width = stop_token, prefix_width
+
+    def export(self, checkpoint: Path, target: Path) -> None:
+        convert(checkpoint, target)
+        self._finish(target)
+
+    def merge(self, export: Path, target: Path) -> None:
+        merge(export, self._model_dir, self._spec, target)
+        self._finish(target)
+
+    def _finish(self, folder: Path) -> None:
+        verify(folder, self._model_dir, self._prefix_width)
+        shutil.copytree(self._tokenizer, folder, dirs_exist_ok=True)
+        _stop_on(self._stop_token, folder, self._model_dir)
