@@ -1,9 +1,5 @@
 import os
 import shutil
-import socket
-import subprocess
-import time
-import urllib.request
 import uuid
 
 import boto3
@@ -11,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import devcluster
-from tests.kit import tiny
+from tests.kit import servers, tiny
 from tests.kit.parts import need
 
 # Whatever the user's own AWS set-up is, no test sees it.
@@ -47,7 +43,7 @@ def tiny_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def program():
-    """Finds minio or helm, installing it if need be."""
+    """Finds minio, weed or helm, installing it if need be."""
 
     def find(name):
         need(shutil.which(name) or shutil.which("micromamba"), f"{name}, or micromamba to install it")
@@ -59,29 +55,15 @@ def program():
 @pytest.fixture(scope="session")
 def minio(program, tmp_path_factory):
     """The endpoint of a real S3 server."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    folder = tmp_path_factory.mktemp("minio")
-    environment = {
-        "HOME": str(folder),
-        "PATH": os.environ["PATH"],
-        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
-        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-    }
-    command = [program("minio"), "server", folder / "data", "--address", address, "--quiet"]
-    with subprocess.Popen(command, env=environment) as server:
-        try:
-            for _ in range(300):
-                try:
-                    urllib.request.urlopen(f"http://{address}/minio/health/cluster").close()
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            yield f"http://{address}"
-        finally:
-            server.kill()
+    with servers.minio(program("minio"), tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(program, tmp_path_factory):
+    """The endpoint of another."""
+    with servers.seaweedfs(program("weed"), tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture

@@ -1,10 +1,27 @@
 import pytest
 
+from tests.kit.servers import new_bucket
 
-@pytest.fixture(params=["directory", "s3"])
+SERVERS = ["minio", "seaweedfs"]
+
+
+@pytest.fixture(params=SERVERS)
+def endpoint(request):
+    return request.getfixturevalue(request.param)
+
+
+def _in_bucket(endpoint):
+    return {"output": {"uri": f"s3://{new_bucket(endpoint)}/run1"}, "storage": {"endpoint": endpoint}}
+
+
+@pytest.fixture
+def s3_place(endpoint):
+    return _in_bucket(endpoint)
+
+
+@pytest.fixture(params=["directory", *SERVERS])
 def place(request, tmp_path):
     """The `output` and `storage` of a manifest, for each kind of store."""
     if request.param == "directory":
         return {"output": {"uri": str(tmp_path / "run1")}}
-    uri = f"s3://{request.getfixturevalue('bucket')}/run1"
-    return {"output": {"uri": uri}, "storage": {"endpoint": request.getfixturevalue("minio")}}
+    return _in_bucket(request.getfixturevalue(request.param))

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kit.parts import until
+from tests.kit.servers import Line
 from tests.kit.work import claim, save_shard, work_dir
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import StepMetrics
@@ -49,6 +50,46 @@ def test_a_pod_of_a_replaced_attempt_writes_nothing(pods):
     assert output.store.sizes("").keys() == {"claim.json"}
 
 
+def test_a_pod_that_loses_the_claim_in_mid_upload_leaves_its_successors_checkpoint_alone(place, tmp_path, monkeypatch):
+    stale, successor = (work_dir(tmp_path / name, **place) for name in ("stale", "successor"))
+    successor.placement.gang = "later"
+    save_shard(stale, 5, b"stale")
+    save_shard(successor, 5, b"fresh")
+    output = claimed_output(stale)
+    upload = output.store.upload
+
+    def wake_up_too_late(source, key):
+        upload_checkpoint(successor, claimed_output(successor, "later"), 5)
+        return upload(source, key)
+
+    monkeypatch.setattr(output.store, "upload", wake_up_too_late)
+    with pytest.raises(JobError, match="has taken over"):
+        upload_checkpoint(stale, output, 5)
+    output.download(STEP_5, tmp_path / "copy")
+    assert (tmp_path / "copy/__0_0.distcp").read_bytes() == b"fresh"
+
+
+def test_what_a_replaced_attempt_left_in_a_folder_gives_way(pods, tmp_path):
+    output = claimed_output(pods[0])
+    output.store.write(f"{STEP_5}/__0_0.distcp", b"stale")
+    for work in pods:
+        upload_checkpoint(work, output, 5)
+    output.download(STEP_5, tmp_path / "copy")
+    assert (tmp_path / "copy/__0_0.distcp").read_bytes() == b"shard"
+
+
+def test_an_export_that_the_store_garbles_gets_no_manifest_until_it_is_sent_again(pods, tmp_path, monkeypatch):
+    output, source = claimed_output(pods[0]), pods[0].waiting_checkpoint(5)
+    arguments = source, "final", 5, pods[0].staged.provenance, lambda: None
+    with monkeypatch.context() as patch:
+        patch.setattr(output.store, "upload", lambda _, key: output.store.swap(key, b"SHARD", None))
+        with pytest.raises(JobError, match="is not what was sent"):
+            output.publish(*arguments)
+    assert output.artifact() is None
+    output.publish(*arguments)
+    assert output.download("final", tmp_path / "copy").files.keys() == {"__0_0.distcp"}
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -82,6 +123,24 @@ def test_the_sidecar_outlasts_a_store_that_is_down_and_says_so(tmp_path):
     stop.set()
     sidecar.join()
     assert (output.complete_steps("checkpoints"), work.first_failure()) == ([5], None)
+
+
+def test_a_store_that_stalls_is_reported_and_caught_up_with(minio, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunelet_sidecar.sidecar._LAG_SECONDS", 0)
+    with Line(minio) as line:
+        place = {"output": {"uri": f"s3://{bucket}/out"}, "storage": {"endpoint": line.endpoint}}
+        work, stop = work_dir(tmp_path / "work", checkpoint={"export": "final"}, **place), threading.Event()
+        output, line.is_stalled = claimed_output(work), True
+        for step in (5, 6):
+            save_shard(work, step)
+        sidecar = threading.Thread(target=Sidecar(work, stop).run, daemon=True)
+        sidecar.start()
+        assert until(lambda: work.report().storage_trouble, "trouble", 30).reason == Reason.STORAGE_SLOW
+        line.is_stalled = False
+        until(lambda: not (work.waiting_checkpoints() or work.report().storage_trouble), "the uploads", 30)
+        stop.set()
+        sidecar.join()
+        assert output.complete_steps("checkpoints") == [5, 6]
 
 
 def test_at_eviction_only_the_newest_checkpoint_is_stored(tmp_path):

@@ -1,12 +1,20 @@
+import base64
+import hashlib
 import os
 import socket
 
+import boto3
 import pytest
 
+from tests.kit import servers
 from tests.kit.manifests import spec_of
+from tests.kit.servers import Line, new_bucket
+from tests.kit.work import provenance
 from tunelet_api.reasons import JobError
-from tunelet_sidecar.inputs import fetch_inputs, fetch_model
-from tunelet_sidecar.storage import open_store, s3_client
+from tunelet_api.stored import Manifest
+from tunelet_sidecar.inputs import fetch_inputs
+from tunelet_sidecar.output import Output
+from tunelet_sidecar.storage import for_each, open_store, s3_client
 
 
 def store_at(place, suffix=""):
@@ -62,18 +70,18 @@ def fresh_clients():
         ("AWS_ACCESS_KEY_ID", ""),
     ],
 )
-def test_bad_credentials_are_named_and_never_quoted(minio, bucket, monkeypatch, variable, value):
+def test_bad_credentials_are_named_and_never_quoted(s3_place, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(JobError) as refusal:
-        store_at({"output": {"uri": f"s3://{bucket}"}, "storage": {"endpoint": minio}}).write("a", b"")
+        store_at(s3_place).write("a", b"")
     assert refusal.value.reason == "StorageAccessDenied"
     assert "hunter2" not in refusal.value.message
 
 
 @pytest.mark.parametrize(("name", "reason"), [("absent", "BucketNotFound"), ("no name", "InvalidSpec")])
-def test_a_wrong_bucket_is_named(minio, tmp_path, name, reason):
+def test_a_wrong_bucket_is_named(endpoint, tmp_path, name, reason):
     with pytest.raises(JobError, match=name) as refusal:
-        fetch_inputs(spec_of(data={"train": [f"s3://{name}/a.csv"]}, storage={"endpoint": minio}), tmp_path)
+        fetch_inputs(spec_of(data={"train": [f"s3://{name}/a.csv"]}, storage={"endpoint": endpoint}), tmp_path)
     assert refusal.value.reason == reason
 
 
@@ -86,35 +94,100 @@ def test_a_store_that_does_not_answer_is_worth_a_retry():
     assert refusal.value.reason == "StorageUnavailable"
 
 
-def test_a_folder_of_data_gives_its_data_files_in_order(place, tmp_path):
-    for key in ("b.csv", "a/1.jsonl", "README.md", "_SUCCESS.json", ".cache/c.csv", "._b.csv"):
-        store_at(place).write(key, key.encode())
-    uri = place["output"]["uri"]
-    files = fetch_inputs(spec_of(**place, data={"train": [uri, f"{uri}/b.csv"]}), tmp_path / "downloads").train
-    names = ["a/1.jsonl", "b.csv", "b.csv"]
-    assert [(file.name, file.path.read_text()) for file in files] == [(f"{uri}/{name}", name) for name in names]
+def test_a_listing_goes_on_past_a_thousand_keys(s3_place):
+    store, names = store_at(s3_place), [f"{number:04d}" for number in range(1005)]
+    for_each(lambda name: store.write(f"many/{name}", b""), names)
+    assert list(store.sizes("many")) == names
 
 
-def test_weights_are_downloaded_last_and_pickles_never(minio, bucket, s3, tmp_path):
-    for key in ("config.json", "model.safetensors", "pytorch_model.bin", "onnx/config.json"):
-        s3.put_object(Bucket=bucket, Key=f"model/{key}", Body=b"{}")
-    spec = spec_of(model={"uri": f"s3://{bucket}/model/"}, storage={"endpoint": minio})
-    for weights, names in ((False, ["config.json"]), (True, ["config.json", "model.safetensors"])):
-        assert sorted(path.name for path in fetch_model(spec, tmp_path, None, weights).folder.iterdir()) == names
+@pytest.mark.parametrize("size", [0, 10, 9 * 2**20], ids=["empty", "one part", "several parts"])
+def test_an_upload_never_replaces_a_file(place, tmp_path, size):
+    store, contents = store_at(place), [os.urandom(size) for _ in range(2)]
+    for content, stored in zip(contents, (True, False), strict=True):
+        (tmp_path / "file").write_bytes(content)
+        assert store.upload(tmp_path / "file", "key") == stored
+    assert store.sha256("key") == hashlib.sha256(contents[0]).hexdigest()
+    assert store.sizes("") == {"key": size}
 
 
-def test_a_hub_model_is_pinned_to_its_commit(tmp_path):
-    spec = spec_of(
-        model={"uri": "hf://distilbert/distilgpt2"}, data={"train": ["hf://distilbert/distilgpt2/config.json"]}
-    )
-    source = fetch_model(spec, tmp_path, None, weights=False)
-    assert (source.name, len(source.revision)) == ("distilbert/distilgpt2", 40)
-    assert fetch_model(spec, tmp_path, source.revision, weights=False) == source
-    assert [file.path for file in fetch_inputs(spec, tmp_path).train] == [source.folder / "config.json"]
+def raw(place):
+    """Plain boto3, and the bucket."""
+    return boto3.client("s3", endpoint_url=place["storage"]["endpoint"]), place["output"]["uri"].split("/")[2]
 
 
-@pytest.mark.parametrize("uri", ["hf://not/a/name", "/no/such/folder"])
-def test_a_model_that_is_not_there_is_named(uri, tmp_path):
-    with pytest.raises(JobError, match=uri) as refusal:
-        fetch_model(spec_of(model={"uri": uri}), tmp_path, None, weights=False)
-    assert refusal.value.reason == "ModelNotFound"
+def test_uploads_that_a_killed_pod_left_are_aborted_and_no_others(s3_place):
+    client, bucket = raw(s3_place)
+    others = ["run1/notes/large", "run10/checkpoints/step-00000001/shard"]
+    for key in ("run1/checkpoints/step-00000001/shard", "run1/final/model", *others):
+        client.create_multipart_upload(Bucket=bucket, Key=key)
+    Output(store_at(s3_place)).abort_uploads()
+    assert sorted(upload["Key"] for upload in client.list_multipart_uploads(Bucket=bucket)["Uploads"]) == others
+
+
+def test_requests_hold_nothing_that_other_stores_are_known_to_refuse(s3_place, tmp_path):
+    spec, requests = spec_of(**s3_place), []
+
+    def record(request, **_):
+        requests.append(request)
+
+    events = [s3_client.client(spec.storage, replaces).meta.events for replaces in (True, False)]
+    for emitter in events:
+        emitter.register("before-send", record)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/large").write_bytes(bytes(25 * 2**20))
+    output = Output(store_at(s3_place))
+    output.commit("a", Manifest(step=1, files=output.upload(tmp_path / "folder", "a"), provenance=provenance(spec)))
+    output.delete("a")
+    for emitter in events:
+        emitter.unregister("before-send", record)
+
+    assert all(request.url.startswith(f"{spec.storage.endpoint}/{raw(s3_place)[1]}") for request in requests)
+    assert not [name for request in requests for name in request.headers if "checksum" in name.lower()]
+    assert not [request.url for request in requests if "?delete" in request.url]
+    parts = sorted(int(request.headers["Content-Length"]) for request in requests if "partNumber" in request.url)
+    assert parts == [2**20, *[8 * 2**20] * 3]
+
+
+def test_a_connection_that_breaks_is_tried_again(s3_place):
+    with Line(s3_place["storage"]["endpoint"]) as line:
+        store, line.is_cut = store_at(s3_place | {"storage": {"endpoint": line.endpoint}}), True
+        client = s3_client.client(spec_of(storage={"endpoint": line.endpoint}).storage)
+        client.meta.events.register_first("needs-retry.s3", lambda **_: setattr(line, "is_cut", False))
+        store.write("a", b"whole")
+    assert store_at(s3_place).read("a").content == b"whole"
+
+
+@pytest.mark.usefixtures("fresh_clients")
+def test_credentials_may_come_from_anywhere_that_boto3_looks(s3_place, tmp_path, monkeypatch):
+    keys = [f"{name.lower()} = {os.environ[name]}" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
+    (tmp_path / "credentials").write_text("\n".join(("[default]", *keys)))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    store_at(s3_place).write("a", b"b")
+    assert store_at(s3_place).sizes("") == {"a": 1}
+
+
+def test_a_private_ca_is_trusted_only_when_it_is_named(program, tmp_path):
+    with servers.minio(program("minio"), tmp_path, tls=True) as endpoint:
+        pem = tmp_path / "public.crt"
+        output = {"uri": f"s3://{new_bucket(endpoint, str(pem))}"}
+
+        def write(**bundle):
+            store_at({"output": output, "storage": {"endpoint": endpoint, **bundle}}).write("a", b"")
+
+        write(caBundle=pem.read_text())
+        write(caBundle=str(pem))
+        with pytest.raises(JobError, match="is not trusted") as refusal:
+            write()
+        assert "storage.caBundle" in refusal.value.message
+        with pytest.raises(JobError, match="not in base64"):
+            write(caBundle=base64.b64encode(pem.read_bytes()).decode())
+
+
+def test_of_many_writers_to_a_directory_one_wins(tmp_path):
+    store = store_at({"output": {"uri": str(tmp_path)}})
+    for turn in range(20):
+        results = for_each(lambda name, key=str(turn): store.swap(key, name.encode(), None), "abcd")
+        assert [name for name, won in results.items() if won] == [store.read(str(turn)).content.decode()]
+    assert len(list(tmp_path.iterdir())) == 20

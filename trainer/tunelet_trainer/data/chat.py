@@ -85,12 +85,8 @@ class ChatEncoder:
 
     def notices(self, conversation: Conversation) -> Iterator[str]:
         turns = conversation.turns
-        if conversation.tools and not self._render.shows_tools:
-            yield f"The rows' tools are left out by {self._name}; {_CHATML}"
-        if any(turn.reasoning for turn in turns) and not self._render.shows_reasoning:
-            yield f"The rows' reasoning fields are left out by {self._name}; {_CHATML}"
-        if turns[0].role == "system" and not self._render.shows_system:
-            yield f"System prompts are left out by {self._name}; {_CHATML}"
+        for kind in self._render.left_out(turns, conversation.tools):
+            yield f"The rows' {kind} are left out by {self._name}; {_CHATML}"
         if self.stop_token is None and turns[0].role != PLAIN_TEXT:
             text = f"; give a server {self.stop_text!r} as a stop string" if self.stop_text else ""
             yield f"No token ends an answer in {self._name}, so generation will not stop by itself{text}"

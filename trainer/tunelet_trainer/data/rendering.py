@@ -6,8 +6,9 @@ What a template can show is found by rendering small conversations with markers 
 import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,7 +23,17 @@ _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "descrip
 _FUNCTION = {"name": "f", "description": "F.", "parameters": _PARAMETERS}
 _TOOL = {"type": "function", "function": _FUNCTION}
 
+_CALL = Call("f", {"a": "b"}, "abcdefghi")
+
 Tools = Sequence[dict[str, Any]]
+
+_PROBES: dict[str, tuple[list[Turn], Tools]] = {
+    "tools": ([QUESTION], [_TOOL | {"function": _FUNCTION | {"name": MARKER}}]),
+    "system prompts": ([Turn("system", MARKER), QUESTION], []),
+    "reasoning fields": ([QUESTION, Turn("assistant", "answer", reasoning=MARKER)], []),
+    "<think> blocks": ([QUESTION, Turn("assistant", f"<think>{MARKER}</think>answer")], []),
+    "texts beside tool calls": ([QUESTION, Turn("assistant", MARKER, calls=(_CALL,))], [_TOOL]),
+}
 
 
 class RenderError(Exception):
@@ -51,7 +62,7 @@ def _call(call: Call, form: _CallForm) -> dict[str, Any]:
 
 class Renderer:
     def __init__(self, tokenizer: Any, today: date) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shows = tokenizer, dict[str, bool]()
         # A model may have another template for conversations with tools. The date goes into the text, since
         # transformers hands a template no function of ours.
         self._templates = [
@@ -75,7 +86,7 @@ class Renderer:
     @cached_property
     def _call_form(self) -> _CallForm:
         """The first in which a call is shown, and its arguments not as Python would print them."""
-        turns = [QUESTION, Turn("assistant", "", calls=(Call("f", {"a": MARKER}, "abcdefghi"),))]
+        turns = [QUESTION, Turn("assistant", "", calls=(replace(_CALL, arguments={"a": MARKER}),))]
         for form in (_CallForm(as_text, empty) for as_text in (False, True) for empty in ("", None)):
             with suppress(RenderError):
                 text = self._render(turns, [_TOOL], form)
@@ -83,19 +94,20 @@ class Renderer:
                     return form
         return _CallForm()
 
-    def _shows(self, turns: list[Turn], tools: Tools = ()) -> bool:
-        with suppress(RenderError):
-            return MARKER in self(turns, tools)
-        return True  # The row itself will tell.
-
-    @cached_property
-    def shows_tools(self) -> bool:
-        return self._shows([QUESTION], [_TOOL | {"function": _FUNCTION | {"name": MARKER}}])
-
-    @cached_property
-    def shows_reasoning(self) -> bool:
-        return self._shows([QUESTION, Turn("assistant", "answer", reasoning=MARKER)])
-
-    @cached_property
-    def shows_system(self) -> bool:
-        return self._shows([Turn("system", MARKER), QUESTION])
+    def left_out(self, turns: Sequence[Turn], tools: Tools) -> Iterator[str]:
+        """The kinds of text in this conversation that the template never shows."""
+        answers = [turn for turn in turns if turn.role == "assistant"]
+        present = {
+            "tools": tools,
+            "system prompts": turns[0].role == "system",
+            "reasoning fields": any(turn.reasoning for turn in answers),
+            "<think> blocks": any("</think>" in turn.content for turn in answers),
+            "texts beside tool calls": any(turn.calls and turn.content for turn in answers),
+        }
+        for kind in filter(present.get, present):
+            if kind not in self._shows:
+                self._shows[kind] = True  # If it refuses the probe, the row itself will tell.
+                with suppress(RenderError):
+                    self._shows[kind] = MARKER in self(*_PROBES[kind])
+            if not self._shows[kind]:
+                yield kind

@@ -1,0 +1,117 @@
+"""Real S3 servers on this machine, and a line to one that can be cut or slowed."""
+
+import json
+import os
+import socket
+import socketserver
+import subprocess
+import threading
+import time
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.kit.parts import until
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def new_bucket(endpoint, verify=None):
+    name = uuid.uuid4().hex
+    config = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
+    client = boto3.client("s3", endpoint_url=endpoint, verify=verify, config=config)
+    client.create_bucket(Bucket=name)
+    client.put_object(Bucket=name, Key="ready", Body=b"x" * 4096)
+    client.delete_object(Bucket=name, Key="ready")
+    return name
+
+
+@contextmanager
+def _serving(command, folder, endpoint, environment, verify=None):
+    def ready():
+        assert server.poll() is None, (folder / "log").read_text()
+        with suppress(BotoCoreError, ClientError):
+            return new_bucket(endpoint, verify)
+
+    environment |= {"HOME": str(folder), "PATH": os.environ["PATH"]}
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log) as server,
+    ):
+        try:
+            until(ready, "the S3 server", 120)
+            yield endpoint
+        finally:
+            server.kill()
+
+
+def minio(program, folder, tls=False):
+    """With `tls`, its own CA's certificate is `public.crt` in the folder."""
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    if tls:
+        request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+        request += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+        subprocess.run(request, cwd=folder, check=True, capture_output=True)
+    environment = {
+        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    command = [program, "server", folder / "data", "--address", address, "--certs-dir", folder, "--quiet"]
+    verify = str(folder / "public.crt") if tls else None
+    return _serving(command, folder, f"http{'s' * tls}://{address}", environment, verify)
+
+
+def seaweedfs(program, folder):
+    keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    options = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder, "s3.config": folder / "s3.json"}
+    # Each bucket takes volumes of its own.
+    options |= {"s3.port.iceberg": 0, "volume.max": 2000, "master.volumeSizeLimitMB": 64, "master.telemetry": "false"}
+    options |= {"volume.minFreeSpace": 0}
+    command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+    return _serving(command, folder, f"http://127.0.0.1:{ports['s3.port']}", {})
+
+
+class Line(socketserver.ThreadingTCPServer):
+    """Passes connections on to an endpoint. Once cut, it drops them, also in the middle of a request or its answer."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, endpoint):
+        super().__init__(("127.0.0.1", 0), None)
+        self._target = ("127.0.0.1", int(endpoint.rpartition(":")[2]))
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        self.is_cut, self.is_stalled = False, False
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, request, _):
+        with socket.create_connection(self._target) as server:
+            threading.Thread(target=self._pump, args=(server, request), daemon=True).start()
+            self._pump(request, server)
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while (chunk := source.recv(2**16)) and not self.is_cut:
+                while self.is_stalled:
+                    time.sleep(0.02)
+                sink.sendall(chunk)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
