@@ -15,9 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.local import manifest
-from tunelet_api.placement import Placement
-from tunelet_api.spec import FineTuneJob
+from benchmarks.local import placed
 from tunelet_sidecar.stage import stage
 from tunelet_trainer.parallel.gang import Gang
 from tunelet_trainer.stepper import build
@@ -61,11 +59,7 @@ def measure() -> None:
 def _run(folder: Path, parallel: dict[str, Any]) -> list[int]:
     root = Path(tempfile.mkdtemp(dir=folder))
     data = {"train": [str(Path(__file__).parent.parent / "examples/alerts.jsonl")]}
-    spec = {"model": {"uri": str(folder)}, "data": data, "parallel": parallel, "output": {"uri": str(root / "out")}}
-    (root / "job.json").write_text(json.dumps(FineTuneJob.model_validate(manifest("memory", spec)).for_pods()))
-    files = {"job_file": root / "job.json", "work_dir": root, "outcome_file": root / "figures.json"}
-    unused = {"owner": "", "gang": "", "attempt": 0, "node": 0, "master_address": "", "master_port": 0, "cpus": 1}
-    placement = Placement.model_validate(files | unused)
+    placement = placed(root, {"model": {"uri": str(folder)}, "data": data, "parallel": parallel})
     stage(WorkDir(placement))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, f"--nproc-per-node={parallel['processesPerNode']}", "-m", "benchmarks.memory", "worker"]

@@ -58,13 +58,19 @@ def staged(folder, model, data, /, **sections):
     return work
 
 
+def forks():
+    programs = ["tunelet_trainer.worker", *(f"tunelet_sidecar.{name}" for name in ("stage", "sidecar", "export"))]
+    models = [f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES]
+    multiprocessing.set_forkserver_preload([*programs, "deepspeed", "bitsandbytes", "pytest", *models])
+    return multiprocessing.get_context("forkserver")
+
+
 def launch(work, before=None):
     """`before` is called in each worker."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    models = [f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES]
-    multiprocessing.set_forkserver_preload(["tunelet_trainer.worker", "deepspeed", "bitsandbytes", "pytest", *models])
+    forks()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
     config = LaunchConfig(

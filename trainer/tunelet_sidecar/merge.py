@@ -70,8 +70,9 @@ class _Merger:
 
     def merged(self, name: str) -> Tensor:
         layer, like = name.rpartition(".")[0], self._tensors[name]
-        if (own := self._take(name)) is not None:  # A saved module, or a bias.
-            return own.to(like.dtype)
+        for key in (name, f"{layer}.base_layer.{name.rpartition('.')[2]}"):  # A saved module, or a bias.
+            if (own := self._take(key)) is not None:
+                return own.to(like.dtype)
         weight: Tensor = self._base.read(name, like.dtype) if name in self._base else like.detach()
         if (down := self._take(f"{name}_lora_A")) is not None and (up := self._take(f"{name}_lora_B")) is not None:
             downs, ups = from_peft(f"{name}_lora_A", down, len(weight)), from_peft(f"{name}_lora_B", up, len(weight))

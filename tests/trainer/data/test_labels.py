@@ -1,19 +1,18 @@
 from datetime import date
-from importlib.util import find_spec
 from itertools import groupby
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.kit import tiny
 from tests.kit.manifests import spec_of
+from tests.kit.tokenizers import from_hub
 from tunelet_api.reasons import JobError
-from tunelet_trainer.data.chat import ChatEncoder, load_tokenizer
+from tunelet_trainer.data.chat import ChatEncoder
 from tunelet_trainer.data.conversations import Conversation, Turn
 from tunelet_trainer.data.examples import Examples, Preparation, write_examples
+from tunelet_trainer.data.templates import TEMPLATES
+from tunelet_trainer.data.tokenizer import load_tokenizer, position_limit
 
-TRL_TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 TALK = ["Say yes", "yes", "And once more?", "yes indeed"]
 
 
@@ -38,35 +37,11 @@ def trained_texts(tokenizer, talk, **data):
     return [tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
 
 
-def from_hub(name):
-    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt"], ignore_patterns=["*/*"])
-    return load_tokenizer(Path(folder), name)
-
-
-@pytest.mark.parametrize(
-    ("family", "end", "reasoning"),
-    [
-        ("llama3_1", "<|eot_id|>", ""),
-        ("qwen2_5", "<|im_end|>", ""),
-        ("qwen3", "<|im_end|>", "<think>\n\n</think>\n\n"),
-        ("gemma3", "<end_of_turn>", ""),
-        ("phi3", "<|end|>", ""),
-        ("mistral", "</s>", ""),
-        ("deepseekv3", "<\uff5cend\u2581of\u2581sentence\uff5c>", ""),
-    ],
-)
-def test_each_answer_and_its_end_token_are_found_in_a_stock_template(family, end, reasoning):
-    tokenizer = tiny.tokenizer((TRL_TEMPLATES / f"{family}.jinja").read_text())
-    tokenizer.add_special_tokens({"extra_special_tokens": [end]})
-    found = [text.lstrip(" ") for text in trained_texts(tokenizer, conversation(*TALK))]
-    assert found == [f"yes{end}", f"{reasoning}yes indeed{end}"]
-    assert encoder(tokenizer).stop_token == tokenizer.convert_tokens_to_ids(end)
-
-
 @pytest.mark.parametrize(
     ("name", "end"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>"),  # Its pad token is its end token.
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "<|end_of_text|>"),
         ("distilbert/distilgpt2", "<|endoftext|>"),  # It has neither a pad token nor a template.
     ],
 )
@@ -86,11 +61,62 @@ def test_a_role_marker_in_the_users_text_trains_nothing():
     assert trained_texts(tiny.tokenizer(), talk) == ["yes<|end|>"]
 
 
-@pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
-def test_there_is_exactly_one_bos(template, tmp_path):
-    tiny.tokenizer(template).save_pretrained(tmp_path)
-    ids = encoder(load_tokenizer(tmp_path, "tiny")).encode(conversation(*TALK)).ids.tolist()
+@pytest.mark.parametrize("name", ["auto", *TEMPLATES])
+@pytest.mark.parametrize("own", [tiny.TEMPLATE, None])
+def test_there_is_exactly_one_bos(own, name, tmp_path):
+    tiny.tokenizer(own).save_pretrained(tmp_path)
+    ids = encoder(load_tokenizer(tmp_path, "tiny", name)).encode(conversation(*TALK)).ids.tolist()
     assert (ids[0], ids.count(0)) == (0, 1)
+
+
+@pytest.mark.parametrize("text", ["ab", "<s>ab", "ab</s>"])
+def test_plain_text_is_trained_whole_between_one_bos_and_one_end_token(text):
+    tokenizer = tiny.tokenizer()
+    example = encoder(tokenizer).encode(Conversation([Turn("text", text, True)], "a.jsonl, line 1"))
+    assert (tokenizer.decode(example.ids), example.trained.tolist()) == ("<s>ab</s>", [False, True, True, True])
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "end"),
+    [
+        ("chatml", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"),
+        ("zephyr", "<|user|>\nQ<|endoftext|>\n<|assistant|>\n", "<|endoftext|>"),
+        (
+            "alpaca",
+            "Below is an instruction that describes a task. Write a response that appropriately completes the "
+            "request.\n\n### Instruction:\nQ\n\n### Response:\n",
+            "<|endoftext|>",
+        ),
+        ("plain", "Q\n", "<|endoftext|>"),
+        ("none", "Q", "<|endoftext|>"),
+        ("{% for m in messages %}{{ m.content }}\n## END\n{% endfor %}", "Q\n## END\n", "\n## END"),
+    ],
+)
+def test_a_named_template_on_a_base_model_adds_no_token_to_its_vocabulary(name, prompt, end):
+    tokenizer = from_hub("distilbert/distilgpt2", name)
+    question = [{"role": "user", "content": "Q"}]
+    assert tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False) == prompt
+    assert trained_texts(tokenizer, conversation("Q.", "yes", "More?", "no")) == [f"yes{end}", f"no{end}"]
+    assert len(tokenizer) == 50257
+    notices = list(encoder(tokenizer).notices(conversation("Q", "yes")))
+    assert [repr(end.strip()) in notice for notice in notices] == [True] * (end != tokenizer.eos_token)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'job.yaml' %}{{ messages }}", "no loader"),
+        ("{{ messages | length + 'a' }}", "unsupported operand"),
+        ("{{ messages", "unexpected end of template"),
+        ("{{ messages[0].content }}", "the assistant's content is not in its output"),
+    ],
+)
+def test_a_users_template_is_sandboxed_and_its_faults_are_the_manifests(template, message):
+    with pytest.raises(JobError, match=message) as refusal:
+        encoder(tiny.tokenizer(template), chatTemplate=template)
+    assert refusal.value.reason == "InvalidSpec"
 
 
 def test_weights_and_loss_on_choose_the_turns():
@@ -121,8 +147,8 @@ def test_a_model_without_tokenizer_files_is_refused(tmp_path):
         load_tokenizer(tmp_path, "tiny")
 
 
-def prepare(talks, **data):
-    return Preparation(talks, encoder(tiny.tokenizer(), **data), spec_of(data=data).data)
+def prepare(talks, positions=None, **data):
+    return Preparation(talks, encoder(tiny.tokenizer(), **data), spec_of(data=data).data, positions=positions)
 
 
 FITS, LONG_ANSWER, LONG_QUESTION = conversation("a", "b"), conversation("a", "b" * 50), conversation("a" * 50, "b")
@@ -143,3 +169,12 @@ def test_overlong_rows_fail_the_job_when_asked_or_when_nothing_is_left():
         list(prepare([FITS, LONG_ANSWER], maxLength=20, overlong="fail"))
     with pytest.raises(JobError, match=r"None of the 1 rows .* data.maxLength"):
         list(prepare([LONG_QUESTION], maxLength=20))
+
+
+def test_a_model_with_a_table_of_positions_gets_no_longer_example(tmp_path):
+    for kind in ("gpt2", "llama"):
+        tiny.model(kind, max_position_embeddings=20).config.save_pretrained(tmp_path / kind)
+    assert (position_limit(tmp_path / "gpt2"), position_limit(tmp_path / "llama")) == (20, None)
+    preparation = prepare([LONG_ANSWER], positions=20)
+    assert ([len(example) for example in preparation], preparation.counts.truncated) == ([20], 1)
+    assert "positions for 20 tokens" in str(preparation.notices)

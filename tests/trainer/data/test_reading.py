@@ -1,13 +1,16 @@
 import csv
+import gzip
 import io
 import json
+from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kit.manifests import spec_of
-from tests.kit.parts import real_data
 from tunelet_api.reasons import JobError
 from tunelet_trainer.data import rows
 from tunelet_trainer.data.conversations import read_conversations
@@ -119,7 +122,7 @@ def test_a_rows_own_system_prompt_wins_over_the_jobs(tmp_path):
         ("a.jsonl", chat({"role": "bot", "content": "a"}), r"messages\[0\].role is 'bot'"),
         ("a.jsonl", chat(CHAT[0], {"role": "assistant"}), r"messages\[1\].content must be text"),
         ("a.jsonl", chat(CHAT[0], CHAT[1] | {"weight": 0.5}), "weight must be 0 or 1"),
-        ("a.jsonl", chat(CHAT[0], CHAT[1] | {"tool_calls": [{}]}), "has 'tool_calls'"),
+        ("a.jsonl", chat(CHAT[0], CHAT[1] | {"tool_calls": [{}]}), "a call without a name"),
         ("a.jsonl", chat({"role": "user", "content": [{"type": "image"}]}), "a part that is not text"),
     ],
 )
@@ -129,22 +132,74 @@ def test_a_bad_row_is_named_by_file_line_and_field(tmp_path, name, content, mess
     assert refusal.value.reason == "DataInvalid"
 
 
-def test_a_line_past_the_limit_is_refused(tmp_path):
-    with pytest.raises(JobError, match="line 4: longer than the limit"):
-        read(tmp_path, "a.jsonl", JSONL + " " * (rows.MAX_ROW_CHARACTERS + 1))
+def parquet(rows, **options):
+    sink = io.BytesIO()
+    pq.write_table(rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows), sink, **options)
+    return sink.getvalue()
 
 
 @pytest.mark.parametrize(
-    ("name", "columns", "count"),
+    ("name", "content"),
     [
-        ("banking77/train.csv", {"prompt": "text", "completion": "category"}, 10003),
-        ("gsm8k/train.jsonl", {"prompt": "question", "completion": "answer"}, 2000),
-        ("prompt_completion/valid.jsonl", {}, 144),
-        ("messages/toy_chat_fine_tuning.jsonl", {}, 5),
-        ("extra/multi_turn_chat.jsonl", {}, 10),
-        ("extra/sagemaker_faq.csv", {"prompt": 0, "completion": 1}, 154),
-        ("extra/mgsm_ja.tsv", {"prompt": 0, "completion": 1}, 250),
+        ("a.jsonl.gz", lambda: gzip.compress(JSONL.encode("utf-8-sig"))),
+        ("a.JSON.GZ", lambda: gzip.compress(json.dumps(OBJECTS).encode())),
+        ("members.csv.gz", lambda: gzip.compress(CSV[:20].encode()) + gzip.compress(CSV[20:].encode())),
+        ("a.parquet", lambda: parquet(OBJECTS, row_group_size=2)),
+        ("a.parquet.gz", lambda: gzip.compress(parquet(OBJECTS))),
+        ("extras.parquet", lambda: parquet([row | {"image": b"\xff", "meta": {"a": [1]}} for row in OBJECTS])),
+        ("bytes.parquet", lambda: parquet([{k.title(): v.encode() for k, v in row.items()} for row in OBJECTS])),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_published_files_are_read_whole(name, columns, count):
-    assert len(conversations(real_data(name), columns=columns)) == count
+def test_gzip_and_parquet_give_the_same_examples(tmp_path, name, content):
+    assert read(tmp_path, name, content()) == PAIRS
+
+
+def test_parquets_numbers_read_as_they_print(tmp_path):
+    columns = {"prompt": pa.array([7]), "completion": pa.array([0.1], pa.float32()), "system": [float("nan")]}
+    assert read(tmp_path, "a.parquet", parquet(pa.table(columns))) == [["7", "0.1"]]
+
+
+def test_tables_that_were_joined_with_their_headers_train_no_header(tmp_path):
+    assert read(tmp_path, "a.csv", CSV.encode("utf-8-sig") * 2) == PAIRS * 2
+
+
+VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=4)
+
+
+@given(st.lists(st.tuples(TEXT, TEXT, VALUES), min_size=1), st.sampled_from([None, 1]), st.integers(1, 40))
+def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path_factory, items, indent, chunk):
+    content = json.dumps([{"x": x, "prompt": p, "completion": c} for p, c, x in items], indent=indent)
+    with mock.patch.object(rows, "_CHUNK", chunk):
+        assert read(tmp_path_factory.getbasetemp(), "any.json", content) == [[p, c] for p, c, _ in items]
+
+
+LONG = "x" * rows.MAX_ROW_CHARACTERS
+DEEP = "[" * 101 + "]" * 101
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", lambda: f"{JSONL}{LONG} ", "line 4: longer than the limit"),
+        ("a.jsonl.gz", lambda: gzip.compress(LONG.encode(), 1) * 50, "line 1: longer than the limit"),
+        ("a.json", lambda: f'[{{"a": "{LONG * 3}', "line 1, item 1: longer than the limit"),
+        ("a.csv", lambda: f'prompt,completion\n"{LONG[9:]}\n","\n{LONG[9:]}"', "line 2: longer than the limit"),
+        ("a.parquet", lambda: parquet([*OBJECTS, {"prompt": LONG, "completion": "b"}]), "row 4: longer than the limit"),
+        ("a.jsonl", lambda: f'{{"a": {DEEP}}}', "line 1: nested too deeply; the limit is 100 levels"),
+        ("a.json", lambda: '[{"a": ' + "[" * 100_000, "item 1: nested too deeply"),
+        ("a.csv", lambda: f"messages\n{DEEP}", "line 2, field 'messages': nested too deeply"),
+        ("a.jsonl.gz", lambda: gzip.compress(JSONL.encode())[:-9], "not a whole gzip file"),
+        ("a.jsonl.gz", lambda: JSONL, "not a whole gzip file"),
+        ("a.jsonl", lambda: gzip.compress(JSONL.encode()), "add .gz to its name"),
+        ("a.parquet", lambda: parquet(OBJECTS)[:-9], "not a readable Parquet file"),
+        ("a.json", lambda: json.dumps(OBJECTS)[:-1], "the file ends before the array does"),
+        ("a.json", lambda: json.dumps(OBJECTS) + "\n[]", "line 2: more follows the array"),
+        ("a.json", lambda: json.dumps([*OBJECTS, {"prompt": "a"}], indent=0), "line 14, item 4: no field 'completion'"),
+        ("a.json", lambda: json.dumps(OBJECTS, indent=0, ensure_ascii=False).encode("cp1252"), "line 7: not UTF-8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_past_a_limit_or_cut_short_is_refused(tmp_path, name, content, message):
+    with pytest.raises(JobError, match=message):
+        read(tmp_path, name, content())

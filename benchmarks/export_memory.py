@@ -1,0 +1,83 @@
+"""Memory and time of converting a full checkpoint and of merging an adapter, against torch and peft. Linux only.
+
+It needs 20 GB of disk under $TMPDIR. Usage: python -m benchmarks.export_memory
+"""
+
+import shutil
+import sys
+import tempfile
+from datetime import date
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.local import measure
+from tunelet_api import identity
+from tunelet_api.stored import MANIFEST, METRICS, Manifest, Provenance
+from tunelet_sidecar.output import describe, encode
+from tunelet_trainer import checkpoint
+from tunelet_trainer.model.base import load_base
+from tunelet_trainer.model.filling import Filling
+from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.span import Span
+
+# TinyLlama's: 1.1 billion parameters, 4.4 GB in float32.
+SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+PEERS = {
+    "convert": """
+import sys
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+dcp_to_torch_save(sys.argv[2], sys.argv[3])
+""",
+    "merge": """
+import sys
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+base = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
+""",
+}
+
+
+def _save_checkpoint(base: Path, method: str, folder: Path) -> None:
+    """As one process would write it, but without Adam's moments, which a conversion does not open."""
+    settings = {"model.uri": str(base), "model.dtype": "float32", "method": method}
+    spec = identity.spec_from(settings)
+    model, weights = load_base(base, spec, torch.device("cpu"))
+    learner = Learner(model, spec)
+    list(Filling(learner, weights, {}).blocks())
+    tensors = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
+    checkpoint.save({checkpoint.key(checkpoint.PARAMETERS, n): Span.whole(t) for n, t in tensors.items()}, folder)
+    learner.describe(folder, str(base), None)
+    (folder / METRICS).touch()
+    provenance = Provenance(identity="", settings=settings, data_digest="", started_on=date.today())
+    (folder / MANIFEST).write_bytes(encode(Manifest(step=1, files=describe(folder), provenance=provenance)))
+
+
+def main() -> None:
+    tunelet = [sys.executable, "-m", "tunelet_cli", "convert"]
+    with tempfile.TemporaryDirectory() as name:
+        base, full, lora, adapter, out = (Path(name, part) for part in ("base", "full", "lora", "adapter", "out"))
+        AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(base)
+        AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES)).save_pretrained(base)
+        _save_checkpoint(base, "full", full)
+        _save_checkpoint(base, "lora", lora)
+        size = sum(file.stat().st_size for file in full.glob("*.distcp"))
+        imports = measure([*tunelet, lora, adapter])[0]
+        print(f"{size / 1e9:.1f} GB of weights; converting their adapter takes {imports / 1e6:,.0f} MB\n")
+        print("| | peak memory | the peer's | time | the peer's |\n|---|---|---|---|---|")
+        for task, source, options in (("convert", full, []), ("merge", adapter, ["--merged"])):
+            out.mkdir()
+            memory, seconds = measure([*tunelet, source, out / "ours", *options])
+            shutil.rmtree(out / "ours")
+            peer_memory, peer_seconds = measure([sys.executable, "-c", PEERS[task], base, source, out / "theirs"])
+            shutil.rmtree(out)
+            print(
+                f"| {task} | {memory / 1e6:,.0f} MB ({memory / peer_memory:.0%}) | {peer_memory / 1e6:,.0f} MB "
+                f"| {seconds:.0f} s ({seconds / peer_seconds:.0%}) | {peer_seconds:.0f} s |"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Merged models, against the base and the adapter as plain transformers and peft load them."""
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.kit import learner, reference, results, tiny
+from tunelet_api.reasons import JobError
+from tunelet_sidecar.merge import merge
+from tunelet_sidecar.tensor_files import write_file
+from tunelet_sidecar.verify import verify
+
+IDS = torch.arange(6, 46)[None]
+TIED = {"tie_word_embeddings": True}
+
+
+def adapter_and_merged(folder, **sections):
+    """An adapter that is far from its start."""
+    trained = learner.filled(folder / "base", **sections)
+    torch.manual_seed(0)
+    for parameter in (trained.get_parameter(entry.path) for entry in trained.trained.values()):
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    export = learner.export(trained, folder)
+    merge(export, folder / "base", trained.spec, folder / "merged")
+    verify(folder / "merged", folder / "base")
+    merged, report = AutoModelForCausalLM.from_pretrained(folder / "merged", output_loading_info=True)
+    assert not any(report.values()), report
+    return export, merged
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "settings", "lora"),
+    [
+        ("llama", {}, {}),
+        ("llama", {}, {"rslora": True, "rankPattern": {"q_proj": 2}, "alphaPattern": {"1.mlp.up_proj": 3}}),
+        ("llama", {"attention_bias": True}, {"dora": True, "bias": "all", "modulesToSave": ["norm"]}),
+        ("llama", TIED, {}),
+        ("llama", TIED, {"modulesToSave": ["lm_head"]}),
+        ("llama", TIED, {"modulesToSave": ["embed_tokens"]}),
+        ("llama", TIED, {"modulesToSave": ["embed_tokens", "lm_head"]}),
+        ("gpt2", {}, {"dora": True}),
+        ("mixtral", {}, {}),
+        *((family, {}, {"experts": True, "rankPattern": {"down_proj": 2}}) for family in tiny.MIXTURES),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(value),
+)
+def test_a_merged_model_gives_the_logits_of_base_plus_adapter(family, settings, lora, tmp_path):
+    base = tiny.save_model(tmp_path / "base", family, **settings)
+    export, merged = adapter_and_merged(tmp_path, lora=lora)
+    expected = PeftModel.from_pretrained(reference.base(base), export)(IDS).logits
+    torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+    assert (expected - reference.base(base)(IDS).logits).abs().max() > 0.1
+    untied = {"lm_head.weight"} if settings == TIED and lora else set()
+    assert results.all_tensors(tmp_path / "merged").keys() == results.all_tensors(base).keys() | untied
+
+
+@pytest.mark.parametrize(("family", "kind"), [("llama", "nf4"), ("gpt2", "fp4"), ("mixtral", "nf4")])
+def test_a_4_bit_adapter_is_merged_into_the_base_that_it_learned_on(family, kind, tmp_path):
+    base = tiny.save_model(tmp_path / "base", family, hidden_size=128)
+    export, merged = adapter_and_merged(tmp_path, model={"quantization": {"type": kind}})
+    form = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.float32}
+    quantized = reference.base(base, quantization_config=BitsAndBytesConfig(load_in_4bit=True, **form))
+    expected = PeftModel.from_pretrained(quantized.dequantize(), export)(IDS).logits
+    torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_8_bit_adapter_is_merged_into_the_base_that_it_learned_on(tmp_path):
+    base = tiny.save_model(tmp_path / "base")
+    export, merged = adapter_and_merged(tmp_path, model={"quantization": {"bits": 8}})
+    quantized = reference.base(base, quantization_config=BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0))
+    expected = PeftModel.from_pretrained(quantized.dequantize(), export)(IDS).logits
+    torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("asked", "written"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
+def test_a_merged_model_has_the_type_that_the_job_computed_in(asked, written, tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path / "base")
+    export, merged = adapter_and_merged(tmp_path, model={"dtype": asked})
+    exact = PeftModel.from_pretrained(reference.base(tmp_path / "base", dtype=torch.float32), export).merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), exact.to(written).state_dict())
+
+
+def test_an_adapter_of_another_model_is_not_merged_in_part(tiny_model, tmp_path):
+    trained = learner.filled(tiny.save_model(tmp_path / "deeper", num_hidden_layers=3))
+    with pytest.raises(JobError, match=r"fit no weight: .*layers\.2"):
+        merge(learner.export(trained, tmp_path), tiny_model, trained.spec, tmp_path / "merged")
+
+
+def test_a_file_that_is_written_a_tensor_at_a_time_reads_like_the_librarys(tmp_path):
+    tensors = {
+        "odd": torch.randn(3).bfloat16(),
+        "turned": torch.randn(2, 3).T,
+        "flag": torch.tensor([True]),
+        "scalar": torch.tensor(7),
+        "empty": torch.zeros(0, 4),
+    }
+    write_file(tensors.items(), tmp_path / "a")
+    torch.testing.assert_close(load_file(tmp_path / "a"), tensors, atol=0, rtol=0)

@@ -1,0 +1,129 @@
+import json
+import shlex
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tests.kit import gang, results, tiny
+from tests.kit.local import tunelet
+from tests.kit.parts import CHECKOUT
+from tunelet_api.reasons import JobError
+from tunelet_api.spec import FineTuneJob
+from tunelet_cli.convert import convert_folder
+from tunelet_cli.manifest import UserError
+from tunelet_sidecar.card import model_card
+
+pytestmark = pytest.mark.slow
+
+IDS = torch.arange(6, 46)[None]
+LAST = "checkpoints/step-00000005"
+DATA = {"maxLength": 100, "validationFraction": 0.2, "systemPrompt": "```\n# $(x) {{ 7 * 7 }}"}
+
+
+@pytest.fixture(scope="module")
+def output(tiny_model, tiny_data, tmp_path_factory):
+    return gang.train(tmp_path_factory.mktemp("job"), tiny_model, tiny_data, data=DATA, output={"merged": True})
+
+
+def test_merged_is_whole_and_gives_the_logits_of_final(output, tiny_model):
+    results.assert_whole(output / "merged")
+    expected = results.load_strictly(tiny_model, output / "final")(IDS).logits
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(output / "merged")(IDS).logits, expected, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_generation_stops_on_the_token_that_ends_a_turn(method, output, tiny_model, tiny_data, tmp_path):
+    folder = (
+        output / "merged" if method == "lora" else gang.train(tmp_path, tiny_model, tiny_data, method=method) / "final"
+    )
+    model, end = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).vocab["<|end|>"]
+    assert model.generate(IDS, max_new_tokens=9, sequence_bias=[[[end], 99.0]])[0, IDS.shape[1] :].tolist() == [end]
+    assert GenerationConfig.from_pretrained(output / "final").eos_token_id == [end, 1]
+
+
+@pytest.mark.parametrize("folder", ["final", "merged"])
+def test_the_card_says_what_was_learned_from_and_how_to_use_it(output, folder, tiny_model, monkeypatch):
+    card = (output / folder / "README.md").read_text()
+    fenced = "\n".join(card.splitlines()).split("\n```")
+    code, command, facts = (block.partition("\n")[2] for block in fenced[1::2])
+    monkeypatch.chdir(output / folder)
+    exec(code, {})
+    assert shlex.split(command)[:3] == ["vllm", "serve", str(tiny_model) if folder == "final" else "."]
+    facts = {key: json.loads(value) for key, _, value in (line.partition(": ") for line in facts.splitlines())}
+    assert facts["dataDigest"] == json.loads((output / "final/manifest.json").read_text())["provenance"]["dataDigest"]
+    assert (facts["data.systemPrompt"], facts["lora.rank"]) == (DATA["systemPrompt"], 8)
+    system = [{"role": "system", "content": DATA["systemPrompt"]}]
+    lengths = [len(tiny.tokenizer().apply_chat_template(system + chat).input_ids) for chat in tiny.conversations()]
+    assert f"(23 rows read, {sum(length > 100 for length in lengths)} truncated, 0 dropped)" in card
+    curves = ElementTree.parse(output / folder / "loss.svg").findall("{*}polyline")
+    heights = [float(point.split(",")[1]) for point in curves[0].get("points").split()[1:]]
+    losses = [line["loss"] for line in results.metrics(output / folder)]
+    assert (len(curves), torch.tensor(heights).argsort().tolist()) == (2, (-torch.tensor(losses)).argsort().tolist())
+
+
+@pytest.mark.parametrize("lora", [{"modulesToSave": ["lm_head"]}, {"dora": True}, {"experts": True}, {"bias": "all"}])
+def test_the_card_of_an_adapter_that_vllm_cannot_load_points_to_merged(lora, tiny_model, tiny_data, tmp_path):
+    work = gang.staged(tmp_path, tiny_model, tiny_data)
+    manifest = work.job.plain()
+    manifest["spec"]["lora"] = lora
+    card = model_card(FineTuneJob.model_validate(manifest), work.staged, 1)
+    assert ("vLLM cannot load" in card, "output.merged" in card, "vllm serve" in card) == (True, True, False)
+
+
+def same_tensors(folder, expected):
+    results.assert_whole(folder)
+    torch.testing.assert_close(results.all_tensors(folder), results.all_tensors(expected), atol=0, rtol=0)
+    assert (folder / "chat_template.jinja").read_text() == (expected / "chat_template.jinja").read_text()
+
+
+def test_merged_can_be_asked_for_after_the_job_has_finished(output, tiny_model, tiny_data, tmp_path):
+    shutil.copytree(output / "final", tmp_path / "out/final")
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "out/final").iterdir()}
+    assert (
+        gang.staged(tmp_path, tiny_model, tiny_data, data=DATA, training=gang.TRAINING, output={"merged": True})
+        .report()
+        .artifact
+    )
+    same_tensors(tmp_path / "out/merged", output / "merged")
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+
+
+def test_convert_gives_what_the_sidecar_gave_without_adams_moments(output, s3, minio, bucket, tmp_path):
+    for path in (path for path in (output / LAST).iterdir() if "adam" not in path.name):
+        s3.upload_file(path, bucket, f"{LAST}/{path.name}")
+    assert tunelet("convert", f"s3://{bucket}/{LAST}/", tmp_path / "a", "--endpoint", minio).stdout == f"{tmp_path}/a\n"
+    same_tensors(tmp_path / "a", output / "final")
+    for source, target in ((LAST, "b"), ("final", "c")):
+        convert_folder(str(output / source), tmp_path / target, merged=True, model=None, endpoint=None)
+        same_tensors(tmp_path / target, output / "merged")
+
+
+def test_convert_opens_a_checkpoint_of_format_1(tmp_path):
+    tiny_model = CHECKOUT / "tests/end_to_end/format-1/model"
+    checkpoint = max(tiny_model.parent.glob("out/checkpoints/step-*"))
+    for merged in (False, True):
+        convert_folder(str(checkpoint), tmp_path / str(merged), merged, str(tiny_model), None)
+    expected = results.load_strictly(tiny_model, tmp_path / "False")(IDS).logits
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "True")(IDS).logits, expected, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_convert_leaves_nothing_behind_when_it_refuses(output, tmp_path):
+    damaged = shutil.copytree(output / LAST, tmp_path / "damaged")
+    (damaged / "__0_0.distcp").write_bytes(b"x")
+    for source, target, model, message in (
+        (damaged, "out", None, "does not match its checksum"),
+        (output, "out", None, "has no readable manifest.json"),
+        (output / "final", "out", None, "only --merged"),
+        (output / LAST, "damaged", None, "is not empty"),
+        (output / LAST, "out", "/no/such/model", "--model says where"),
+    ):
+        with pytest.raises((JobError, UserError), match=message):
+            convert_folder(str(source), tmp_path / target, False, model, None)
+    assert list(tmp_path.iterdir()) == [damaged]
