@@ -92,3 +92,7 @@ def test_preview_shows_the_tokens_that_transformers_marks(tiny_model, tiny_data,
     assert f"⟦{tiny.conversations()[0][1]['content']}<|end|>⟧" in shown
     assert "example 2" not in shown
     assert "23 rows: 23 examples, 0 truncated, 0 dropped" in shown
+    labels = [json.loads(line)["labels"] for line in lines]
+    lengths, trained = sorted(map(len, labels)), sum(label != -100 for example in labels for label in example)
+    assert f"{sum(lengths)} tokens, {trained / sum(lengths):.0%} of them trained" in shown
+    assert f"shortest {lengths[0]}, median {lengths[11]}, p90 {lengths[20]}, p99 {lengths[22]}, longest" in shown

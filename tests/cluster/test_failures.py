@@ -58,6 +58,7 @@ def template(**spec):
             "ImageUnavailable",
             "localhost/absent:1",
         ),
+        ({"output": {"uri": "pvc://absent/out"}}, "ConfigMissing", 'persistentvolumeclaim "absent" not found'),
         (template(hostNetwork=True), "CreationRefused", "violates PodSecurity"),
         (template(nodeSelektor={"a": "b"}), "InvalidSpec", "nodeSelektor"),
     ],

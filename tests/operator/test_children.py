@@ -48,6 +48,30 @@ def test_the_trainer_gets_no_credentials():
     assert pod["spec"]["automountServiceAccountToken"] is False
 
 
+def test_each_container_mounts_only_the_claims_that_it_needs():
+    sections = {"model": {"cache": "pvc://cache"}, "data": {"train": ["pvc://data/a.csv", "pvc://out/b.csv"]}}
+    pod, containers = pod_of(output={"uri": "pvc://out/run"}, **sections)
+    claims = {v["name"]: v["persistentVolumeClaim"] for v in pod["spec"]["volumes"] if "persistentVolumeClaim" in v}
+    assert {c["claimName"]: c["readOnly"] for c in claims.values()} == {"cache": False, "data": True, "out": False}
+    writable = {
+        name: {claims[m["name"]]["claimName"]: not m["readOnly"] for m in c["volumeMounts"] if m["name"] in claims}
+        for name, c in containers.items()
+    }
+    assert writable == {
+        "stage": {"cache": True, "data": False, "out": True},
+        "sidecar": {"cache": False, "out": True},
+        "trainer": {"cache": False},
+    }
+    assert "fsGroup" in pod["spec"]["securityContext"]
+    assert "fsGroup" not in pod_of(data=sections["data"])[0]["spec"]["securityContext"]
+
+
+@pytest.mark.parametrize("uri", ["pvc://", "pvc://Data/a", "pvc://$(HOME)/a", "pvc://data/../../work"])
+def test_a_claims_uri_cannot_lead_elsewhere(uri):
+    with pytest.raises(ValueError, match="a claim's name and a path without"):
+        spec_of(output={"uri": uri})
+
+
 def test_a_users_text_stands_nowhere_that_kubernetes_expands():
     pod, _ = pod_of(data={"systemPrompt": "$(AWS_SECRET_ACCESS_KEY)"}, output={"uri": "s3://b/$(HOME)"})
     assert "$(" not in json.dumps(pod["spec"])

@@ -12,6 +12,7 @@ from tunelet_operator.decide import decide
 from tunelet_operator.endings import first_cause
 from tunelet_operator.events import events_for
 from tunelet_operator.observed import Observed
+from tunelet_operator.obstacles import obstacle
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -170,3 +171,15 @@ def test_pods_that_outlive_their_job_are_removed(phase, jobs):
     assert len(world.jobs) == 1
     world.step(failed, after=90)
     assert len(world.jobs) == jobs
+
+
+def test_a_claim_that_another_node_holds_is_named_with_the_access_mode_to_use():
+    waiting = pod(1, initContainerStatuses=[], containerStatuses=[], phase="Pending")
+    message = 'Multi-Attach error for volume "pvc-1" Volume is already used by pod(s) pod-0'
+    event = {"involvedObject": {"uid": "pod-1"}, "reason": "FailedAttachVolume", "message": message}
+    found = obstacle({"spec": {"completions": 1}}, [waiting], [event])
+    assert (found.reason, message in found.message, "ReadWriteMany" in found.message) == (
+        "VolumeUnavailable",
+        True,
+        True,
+    )

@@ -53,3 +53,11 @@ def test_any_run_of_a_tensors_values_is_a_few_boxes_of_it(shape, data):
     assert len(boxes) <= max(1, 2 * len(shape) - 1)
     for corner, box in boxes.items():
         assert box.equal(whole[tuple(slice(at, at + size) for at, size in zip(corner, box.shape, strict=True))])
+
+
+def test_a_large_tensor_is_stored_in_boxes_of_bounded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunelet_trainer.span._BOX_VALUES", 8)
+    whole = torch.randn(7, 3)
+    assert [box.numel() for box in Span.whole(whole).boxes.values()] == [6, 6, 6, 3]
+    checkpoint.save({"parameters/a": Span.whole(whole)}, tmp_path)
+    assert checkpoint.StoredTensors(tmp_path).read("a").equal(whole)

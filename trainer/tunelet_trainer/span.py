@@ -14,6 +14,9 @@ from torch import Tensor
 
 Index = tuple[int, ...]
 
+# torch reads a stored box whole, beside the tensor that it goes into.
+_BOX_VALUES = 2**23
+
 
 def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Index, Index]]:
     """The corner and size of each box, in order, that together are the flat positions from `start` to `stop`."""
@@ -23,7 +26,7 @@ def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Inde
     while shape and start < stop:
         corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
         axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and start + stride <= stop)
-        count = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+        count = min((stop - start) // strides[axis], shape[axis] - corner[axis], _BOX_VALUES // strides[axis] or 1)
         yield corner, (*[1] * axis, count, *shape[axis + 1 :])
         start += count * strides[axis]
 
