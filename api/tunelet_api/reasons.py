@@ -33,6 +33,7 @@ class Reason(StrEnum):
     )
     MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri."
     MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
+    MODEL_CHANGED = "ModelChanged", Retry.NEVER, "Restore the base model, or train anew with another output.uri."
     ADAPTER_INVALID = "AdapterInvalid", Retry.NEVER, "Check initFrom, and that the other settings fit it."
     EMBEDDINGS_INVALID = "EmbeddingsInvalid", Retry.NEVER, "Check the table, and the settings under graphPrefix."
     STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
@@ -64,7 +65,11 @@ class Reason(StrEnum):
     UNSCHEDULABLE = "Unschedulable", Retry.WAIT, "Lower resources or parallel.nodes, or add nodes."
     IMAGE_UNAVAILABLE = "ImageUnavailable", Retry.WAIT, "Check the chart's trainer.image and imagePullSecrets."
     CONFIG_MISSING = "ConfigMissing", Retry.WAIT, "Create it in the job's namespace."
-    VOLUME_UNAVAILABLE = "VolumeUnavailable", Retry.WAIT, "A claim that several nodes use must be ReadWriteMany."
+    VOLUME_UNAVAILABLE = (
+        "VolumeUnavailable",
+        Retry.WAIT,
+        "Check the volume; for several nodes it must be ReadWriteMany.",
+    )
     STORAGE_SLOW = "StorageSlow", Retry.WAIT, "Training goes on. Check the store, or take checkpoints less often."
     CREATION_REFUSED = "CreationRefused", Retry.WAIT, "Check the namespace's quota and policies, and podTemplate."
 

@@ -15,6 +15,7 @@ FORMAT_VERSION: Final = 1
 CLAIM: Final = "claim.json"
 MANIFEST: Final = "manifest.json"
 METRICS: Final = "metrics.jsonl"
+JOB_FILE: Final = "job.yaml"
 ADAPTER_CONFIG: Final = "adapter_config.json"
 ADAPTER_WEIGHTS: Final = "adapter_model.safetensors"
 PROJECTION_FILE: Final = "graph_prefix.safetensors"
@@ -83,6 +84,8 @@ class TrainedOn(Record):
     """On the Hub, else its URI or its absolute path."""
     dtype: Literal["float32", "bfloat16", "float16"]
     """Of the frozen weights, with `auto` resolved."""
+    fingerprint: str | None = None
+    """Of those weights, under an adapter."""
 
 
 class Receipt(Record):
@@ -100,8 +103,8 @@ class Claim(Record):
     attempt: int
     gang: str
     resume_step: int
-    merges: bool = False
-    """Whether `merged/` is this job's, even before it has its manifest."""
+    adopting: bool = False
+    """The checkpoints of `resumeFrom` are being copied in, and none counts before all are."""
     provenance: Provenance
 
 

@@ -31,14 +31,15 @@ def _job(manifest: Manifest, source: Path, model: str | None, storage: Storage) 
     return identity.spec_from(settings).model_copy(update={"storage": storage})
 
 
-def _exporter(spec: Spec, manifest: Manifest, merged: bool, scratch: Path) -> Exporter:
+def _exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> Exporter:
     try:
         base = fetch_model(spec, scratch, manifest.provenance.model_revision, weights=merged).folder
     except JobError as error:
         if error.reason not in (Reason.MODEL_NOT_FOUND, Reason.INVALID_SPEC):
             raise
         raise UserError(f"the base model is needed, and --model says where it is. {error}") from None
-    tokenizer = load_tokenizer(base, spec.model.uri, spec.data.chat_template)
+    is_export = INDEX not in manifest.files
+    tokenizer = load_tokenizer(source if is_export else base, spec.model.uri, spec.data.chat_template)
     tokenizer.save_pretrained(scratch / "tokenizer")
     stop_token = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on).stop_token
     return Exporter(spec, base, scratch / "tokenizer", stop_token, prefix_width=None)
@@ -56,7 +57,7 @@ def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: 
         place.fetch(folder, manifest, manifest.files, source := place.store.in_place(folder) or scratch / "source")
     else:
         raise UserError(f"{uri} is in Hugging Face's format already; only --merged would change it")
-    exporter, result = _exporter(_job(manifest, source, model, storage), manifest, merged, scratch), source
+    exporter, result = _exporter(_job(manifest, source, model, storage), manifest, source, merged, scratch), source
     if INDEX in manifest.files:
         exporter.export(source, result := scratch / "export")
     if merged:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -75,6 +76,7 @@ def show(spec: Spec, limit: int | None, as_json: bool) -> None:
                 labels = np.where(example.trained, example.ids, -100)
                 print(json.dumps({"inputIds": example.ids.tolist(), "labels": labels.tolist()}))
         else:
+            sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
             console = Console(soft_wrap=True, highlight=False, markup=False)
             summaries = {
                 "data.train": list(_summary(train, _shown(train, limit or 5, tokenization.tokenizer, console)))
@@ -82,6 +84,7 @@ def show(spec: Spec, limit: int | None, as_json: bool) -> None:
             if inputs.validation:
                 validation = tokenization.prepare(inputs.validation, inputs.validation_table or inputs.table)
                 summaries["data.validation"] = list(_summary(validation, validation))
+                train.notices |= validation.notices
             for title, lines in summaries.items():
                 console.rule(title)
                 console.print("\n".join(lines))

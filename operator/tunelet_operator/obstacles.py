@@ -13,7 +13,6 @@ _WAITING = {
     "ImagePullBackOff": Reason.IMAGE_UNAVAILABLE,
     "InvalidImageName": Reason.IMAGE_UNAVAILABLE,
 }
-_VOLUME_EVENTS = {"FailedAttachVolume": Reason.VOLUME_UNAVAILABLE, "FailedMount": Reason.CONFIG_MISSING}
 
 
 def obstacle(job: Object, pods: list[Object], warnings: list[Object]) -> JobError | None:
@@ -25,9 +24,11 @@ def obstacle(job: Object, pods: list[Object], warnings: list[Object]) -> JobErro
     for pod in pods:
         name, scheduled = pod["metadata"]["name"], condition_of(pod, "PodScheduled")
         if scheduled.get("reason") == "Unschedulable":
-            if absent := re.search(r'persistentvolumeclaim "[^"]+" not found', scheduled.get("message", "")):
+            message = scheduled.get("message", "")
+            if absent := re.search(r'persistentvolumeclaim "[^"]+" not found', message):
                 return JobError(Reason.CONFIG_MISSING, f"Pod {name} cannot start: {absent[0]}")
-            return JobError(Reason.UNSCHEDULABLE, f"Pod {name} fits no node: {scheduled.get('message', '')}")
+            unfit = Reason.VOLUME_UNAVAILABLE if "PersistentVolumeClaim" in message else Reason.UNSCHEDULABLE
+            return JobError(unfit, f"Pod {name} fits no node: {message}")
         for container in container_statuses(pod):
             waiting = container["state"].get("waiting", {})
             if reason := _WAITING.get(waiting.get("reason")):
@@ -35,9 +36,11 @@ def obstacle(job: Object, pods: list[Object], warnings: list[Object]) -> JobErro
                 pulling = reason == Reason.IMAGE_UNAVAILABLE
                 cause = f"the image {container['image']} cannot be pulled" if pulling else waiting.get("message")
                 return JobError(reason, f"Pod {name} cannot start: {cause}")
-        for event, reason in _VOLUME_EVENTS.items() if not has_started(pod) else ():
-            if message := warning(pod, event):
-                return JobError(reason, f"Pod {name} cannot start: {message}")
+        if not has_started(pod) and (message := warning(pod, "FailedAttachVolume") or warning(pod, "FailedMount")):
+            lacks = re.search("not found|non-existent", message)
+            return JobError(
+                Reason.CONFIG_MISSING if lacks else Reason.VOLUME_UNAVAILABLE, f"Pod {name} cannot start: {message}"
+            )
     if len(pods) < job["spec"]["completions"] and (message := warning(job, "FailedCreate")):
         return JobError(Reason.CREATION_REFUSED, message)
     return None

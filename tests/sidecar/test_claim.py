@@ -15,8 +15,8 @@ def stored(spec, data="data"):
     return Manifest(step=5, files={}, provenance=provenance(spec, data))
 
 
-def verdict(found, overwrite, merged=False):
-    spec = spec_of(output={"overwrite": overwrite, "merged": merged})
+def verdict(found, overwrite):
+    spec = spec_of(output={"overwrite": overwrite})
     try:
         inherited = inheritance(found, spec, "data", placement(Path(), attempt=1))
     except JobError as error:
@@ -43,9 +43,3 @@ def verdict(found, overwrite, merged=False):
 )
 def test_what_a_job_does_with_what_it_finds(found, plainly, with_overwrite):
     assert (verdict(found, False), verdict(found, True)) == (plainly, with_overwrite)
-
-
-def test_a_users_own_merged_folder_is_in_the_way_only_of_a_job_that_merges():
-    found = Found(newest=stored(OURS), foreign_merged=True)
-    verdicts = verdict(found, False), verdict(found, False, merged=True), verdict(found, True, merged=True)
-    assert verdicts == ("resume", "OutputInUse", "resume")

@@ -22,7 +22,16 @@ def store_at(place):
 
 def test_a_folder_of_data_gives_its_data_files_in_order(place, tmp_path):
     names = ["a/1.jsonl.gz", "b.csv", "c.snappy.parquet"]
-    for key in (*names, "README.md", "_SUCCESS.json", ".cache/c.csv", "._b.csv", "model.tar.gz"):
+    for key in (
+        *names,
+        "README.md",
+        "_SUCCESS.json",
+        ".cache/c.csv",
+        "._b.csv",
+        "model.tar.gz",
+        "b.csv.gz",
+        "b.parquet",
+    ):
         store_at(place).write(key, key.encode())
     uri = place["output"]["uri"]
     files = fetch_inputs(spec_of(**place, data={"train": [uri, f"{uri}/b.csv"]}), tmp_path / "downloads").train

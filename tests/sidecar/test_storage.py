@@ -190,4 +190,4 @@ def test_of_many_writers_to_a_directory_one_wins(tmp_path):
     for turn in range(20):
         results = for_each(lambda name, key=str(turn): store.swap(key, name.encode(), None), "abcd")
         assert [name for name, won in results.items() if won] == [store.read(str(turn)).content.decode()]
-    assert len(list(tmp_path.iterdir())) == 20
+    assert len(store.sizes("")) == 20

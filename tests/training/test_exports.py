@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -91,6 +92,38 @@ def test_merged_can_be_asked_for_after_the_job_has_finished(output, tiny_model, 
     )
     same_tensors(tmp_path / "out/merged", output / "merged")
     assert before == {path: path.stat().st_mtime_ns for path in before}
+
+
+@pytest.mark.parametrize("change", ["by hand", "a file added", "a file removed"])
+def test_a_merged_folder_that_is_not_as_a_job_wrote_it_is_neither_trusted_nor_deleted(
+    output, change, tiny_model, tiny_data, tmp_path
+):
+    merged = shutil.copytree(output, tmp_path / "out") / "merged"
+    if change == "by hand":
+        shutil.rmtree(merged)
+        convert_folder(str(output / "final"), merged, merged=True, model=None, endpoint=None)
+    elif change == "a file added":
+        (merged / "mine.gguf").touch()
+    else:
+        (merged / "config.json").unlink()
+    files, staged = set(merged.iterdir()), partial(gang.staged, tmp_path, tiny_model, tiny_data, training=gang.TRAINING)
+    if change == "a file removed":
+        with pytest.raises(JobError, match="has files that no job wrote, or lacks some"):
+            staged(data=DATA, output={"merged": True})
+    shutil.rmtree(tmp_path / "out/final")
+    with pytest.raises(JobError, match="has files that no job wrote"):
+        staged(data=DATA, output={"merged": True})
+    assert (staged(data=DATA).report().resumed_from_step, set(merged.iterdir())) == (5, files)
+
+
+def test_merging_later_keeps_the_template_that_was_trained_with_and_refuses_other_weights(output, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    (base / "chat_template.jinja").write_text("{{ messages }}")
+    convert_folder(str(output / "final"), tmp_path / "a", merged=True, model=str(base), endpoint=None)
+    same_tensors(tmp_path / "a", output / "merged")
+    tiny.model(initializer_range=0.1).save_pretrained(base)
+    with pytest.raises(JobError, match="other weights"):
+        convert_folder(str(output / "final"), tmp_path / "b", merged=True, model=str(base), endpoint=None)
 
 
 def test_convert_gives_what_the_sidecar_gave_without_adams_moments(output, s3, minio, bucket, tmp_path):

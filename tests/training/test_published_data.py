@@ -54,7 +54,8 @@ def test_a_published_file_trains_as_it_is(model, name, tmp_path):
     dropped = int("glaive" in name)  # One question is longer than the default maxLength.
     training = {"maxSteps": 1, "globalBatchSize": 1}
     work = gang.staged(tmp_path, model, real_data(name), data={"columns": columns}, training=training)
-    assert (work.staged.data.rows, work.staged.data.dropped, work.report().notices) == (rows, dropped, None)
+    assert (work.staged.data.rows, work.staged.data.dropped) == (rows, dropped)
+    assert bool(work.report().notices) == name.endswith(".parquet")  # Of its column `meta`.
     gang.launch(work)
     (step,) = results.metrics(work.placement.work_dir)
     assert (step["gradNorm"] > 0, 0 < step["supervisedTokens"] < step["tokens"]) == (True, True)

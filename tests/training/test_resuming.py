@@ -3,11 +3,12 @@ from functools import partial
 
 import pytest
 
-from tests.kit import gang, results
+from tests.kit import gang, results, tiny
 from tunelet_api.reasons import JobError
 from tunelet_sidecar import stage
 from tunelet_sidecar.output import Output
 from tunelet_sidecar.publish import Publisher
+from tunelet_sidecar.resuming import adopt
 from tunelet_sidecar.storage import open_store
 from tunelet_sidecar.upload import upload_checkpoint
 from tunelet_trainer import workdir
@@ -96,6 +97,29 @@ def test_a_second_job_shuts_the_first_out_before_it_chooses_its_step(unfinished,
     assert staged().report().resumed_from_step == 5
 
 
+def test_a_stage_that_has_been_replaced_deletes_nothing_more(unfinished, first, staged, monkeypatch):
+    def overtaken(*_):
+        monkeypatch.undo()
+        staged()
+        shutil.copytree(first / "final", unfinished / "final")
+
+    monkeypatch.setattr(Output, "abort_uploads", overtaken)
+    with pytest.raises(JobError, match="has taken over"):
+        staged()
+    results.assert_whole(unfinished / "final")
+
+
+def test_an_adapter_does_not_go_on_over_other_weights(tiny_data, tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    gang.train(tmp_path, model, tiny_data, before=partial(gang.stop_after, 2))
+    (model / "model.safetensors").unlink()
+    tiny.model().save_pretrained(model, max_shard_size="50KB")
+    assert gang.staged(tmp_path, model, tiny_data, training=gang.TRAINING).report().resumed_from_step == 2
+    tiny.model(initializer_range=0.1).save_pretrained(model, max_shard_size="50KB")
+    with pytest.raises(JobError, match="other weights than those that the adapter learned on"):
+        gang.staged(tmp_path, model, tiny_data, training=gang.TRAINING)
+
+
 def any_two_fill_the_outbox():
     workdir._OUTBOX_BYTES = 0
 
@@ -103,20 +127,40 @@ def any_two_fill_the_outbox():
 BEST = {"data": {"validationFraction": 0.2}, "evaluation": {"everySteps": 1, "keepBest": True}}
 
 
-@pytest.mark.parametrize(("sections", "waiting"), [({}, [1, 2, 5]), (BEST, [1, 5])], ids=["plain", "keepBest"])
-def test_training_goes_on_in_bounded_space_while_nothing_is_stored(staged, sections, waiting):
+@pytest.mark.parametrize("sections", [{}, BEST], ids=["plain", "keepBest"])
+def test_training_goes_on_in_bounded_space_while_nothing_is_stored(staged, sections):
     work = staged(checkpoint=EACH_STEP, **sections)
     gang.launch(work, any_two_fill_the_outbox)
-    assert (work.waiting_checkpoints(), work.is_trained()) == (waiting, True)
+    assert (work.waiting_checkpoints(), work.is_trained()) == ([1, 2, 5], True)
 
 
-def test_the_best_checkpoint_comes_along_from_another_output(tiny_model, tiny_data, tmp_path):
-    diverging = BEST | {"training": CONSTANT | {"learningRate": 0.05}}
-    first = gang.train(tmp_path / "first", tiny_model, tiny_data, checkpoint=EACH_STEP, **diverging)
-    losses = [line["evalLoss"] for line in results.metrics(first / "final")]
-    assert losses[-1] > min(losses)
+DIVERGING = BEST | {"training": CONSTANT | {"learningRate": 0.05}}
+
+
+def test_a_best_step_that_was_held_back_goes_out_before_the_last(staged):
+    work = staged(checkpoint=EACH_STEP, **DIVERGING)
+    gang.launch(work, any_two_fill_the_outbox)
+    best = min(results.metrics(work.placement.work_dir), key=lambda line: line["evalLoss"])["step"]
+    assert (2 < best < 5, work.waiting_checkpoints()) == (True, [1, 2, best, 5])
+
+
+def test_the_best_checkpoint_comes_along_from_another_output_or_neither_counts(
+    tiny_model, tiny_data, staged, tmp_path, monkeypatch
+):
+    first = gang.train(tmp_path / "first", tiny_model, tiny_data, checkpoint=EACH_STEP, **DIVERGING)
     checkpoint = {"resumeFrom": str(first / "checkpoints/step-00000005"), "export": "final"}
-    work = gang.staged(tmp_path, tiny_model, tiny_data, checkpoint=checkpoint, **diverging)
+
+    def killed_after_the_best(checkpoints, *arguments):
+        assert len(checkpoints) == 2
+        adopt(dict([min(checkpoints.items())]), *arguments)
+        raise InterruptedError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stage, "adopt", killed_after_the_best)
+        with pytest.raises(InterruptedError):
+            staged(checkpoint=checkpoint, **DIVERGING)
+    work = staged(checkpoint=checkpoint, **DIVERGING)
+    assert work.report().resumed_from_step == 5
     output = Output(open_store(work.job.spec.output.uri, work.job.spec.storage))
     Publisher(work, output).advance(output.steps("checkpoints"))
     results.assert_same_adapter(results.tensors(tmp_path / "out/final"), results.tensors(first / "final"))

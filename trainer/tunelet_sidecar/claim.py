@@ -7,7 +7,7 @@ from tunelet_api import identity
 from tunelet_api.placement import Placement
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
-from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, MERGED, Claim, Manifest, Provenance, step_folder
+from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, Claim, Manifest, Provenance, step_folder
 from tunelet_sidecar.output import Output, decode, encode
 from tunelet_trainer.workdir import WorkDir
 
@@ -22,20 +22,18 @@ class Found:
     newest: Manifest | None = None
     """Of the furthest work there: `final/`, else the last checkpoint."""
     final_has_files: bool = False
-    foreign_merged: bool = False
-    """There is a folder `merged/` that Tunelet did not write."""
 
 
 def survey(output: Output) -> Found:
     final, final_has_files = output.manifest(FINAL), bool(output.store.sizes(FINAL))
     checkpoints = (output.manifest(step_folder(CHECKPOINTS, n)) for n in reversed(output.complete_steps(CHECKPOINTS)))
     newest = final or next(filter(None, checkpoints), None)
-    unfinished_merged = bool(output.store.sizes(MERGED)) and not output.manifest(MERGED)
     # Last, so that whatever this gang's first pod has begun to delete comes with its claim.
     stored = output.store.read(CLAIM)
     claim = stored and decode(stored.content, Claim, output.store.uri(CLAIM))
-    foreign_merged = unfinished_merged and not (claim and claim.merges)
-    return Found(claim or None, stored.version if stored else None, final, newest, final_has_files, foreign_merged)
+    if claim and claim.adopting:
+        newest = final
+    return Found(claim or None, stored.version if stored else None, final, newest, final_has_files)
 
 
 def inheritance(found: Found, spec: Spec, data_digest: str, placement: Placement) -> Provenance | None:
@@ -51,9 +49,8 @@ def inheritance(found: Found, spec: Spec, data_digest: str, placement: Placement
     if holder and holder.provenance.settings != settings and not spec.output.overwrite:
         differences = ", ".join(identity.differences(holder.provenance.settings, settings))
         raise JobError(Reason.OUTPUT_IN_USE, f"{uri} belongs to a job with another {differences}")
-    foreign = {FINAL: holder is None and found.final_has_files, MERGED: found.foreign_merged and spec.output.merged}
-    for folder in (folder for folder, in_the_way in foreign.items() if in_the_way and not spec.output.overwrite):
-        raise JobError(Reason.OUTPUT_IN_USE, f"{uri} already has a folder {folder}/ that Tunelet did not write")
+    if holder is None and found.final_has_files and not spec.output.overwrite:
+        raise JobError(Reason.OUTPUT_IN_USE, f"{uri} already has a folder {FINAL}/ that Tunelet did not write")
     if found.newest is None or found.newest.provenance.settings != settings:
         return None
     if found.newest.provenance.data_digest == data_digest:
@@ -64,14 +61,14 @@ def inheritance(found: Found, spec: Spec, data_digest: str, placement: Placement
     raise JobError(Reason.DATA_CHANGED, f"The data is not the data that step {found.newest.step} in {uri} learned from")
 
 
-def of(work: WorkDir, provenance: Provenance, gang: str, step: int = 0) -> Claim:
+def of(work: WorkDir, provenance: Provenance, gang: str, step: int = 0, adopting: bool = False) -> Claim:
     return Claim(
         job=work.job.metadata.name,
         owner=work.placement.owner,
         attempt=work.placement.attempt,
         gang=gang,
         resume_step=step,
-        merges=work.job.spec.output.merged,
+        adopting=adopting,
         provenance=provenance,
     )
 

@@ -55,5 +55,5 @@ class Tokenization:
         elif fraction := self._spec.data.validation_fraction:
             counts.validation_examples = held_out_count(counts.examples, fraction)
             counts.examples -= counts.validation_examples
-        notices = [*inputs.notices(self._spec), *train.notices]
+        notices = [*inputs.notices(self._spec), *train.notices | (validation.notices if validation else {})]
         return Findings(counts, train.table.width if train.table else None, train.has_dialogues, notices)

@@ -7,13 +7,16 @@ from pathlib import Path
 from transformers import GenerationConfig
 
 from tunelet_api.spec import Spec
+from tunelet_api.stored import ADAPTER_CONFIG, JOB_FILE, MANIFEST
 from tunelet_sidecar.convert import convert
 from tunelet_sidecar.merge import merge
 from tunelet_sidecar.output import Output
 from tunelet_sidecar.verify import verify
 from tunelet_trainer.checkpoint import INDEX, StoredTensors
+from tunelet_trainer.model.fingerprint import check_base
 
 _GENERATION = "generation_config.json"
+_OF_THE_ADAPTER = (ADAPTER_CONFIG, "*.safetensors", "config.json", MANIFEST, JOB_FILE, "README.md", "*.svg")
 
 
 def fetch_checkpoint(output: Output, folder: str, scratch: Path) -> Path:
@@ -50,13 +53,15 @@ class Exporter:
 
     def export(self, checkpoint: Path, target: Path) -> None:
         convert(checkpoint, target)
-        self._finish(target)
+        verify(target, self._model_dir, self._prefix_width)
+        shutil.copytree(self._tokenizer, target, dirs_exist_ok=True)
+        _stop_on(self._stop_token, target, self._model_dir)
 
     def merge(self, export: Path, target: Path) -> None:
+        """The tokenizer is the export's own, as the base model's may have changed since."""
+        check_base(export, self._model_dir, self._spec.model.uri)
         merge(export, self._model_dir, self._spec, target)
-        self._finish(target)
-
-    def _finish(self, folder: Path) -> None:
-        verify(folder, self._model_dir, self._prefix_width)
-        shutil.copytree(self._tokenizer, folder, dirs_exist_ok=True)
-        _stop_on(self._stop_token, folder, self._model_dir)
+        verify(target, self._model_dir, self._prefix_width)
+        shutil.copytree(export, target, ignore=shutil.ignore_patterns(*_OF_THE_ADAPTER), dirs_exist_ok=True)
+        if not (export / _GENERATION).exists():  # Not every export of format 1 has one.
+            _stop_on(self._stop_token, target, self._model_dir)

@@ -15,6 +15,7 @@ from tunelet_sidecar.model_files import fetch_model
 from tunelet_sidecar.storage import for_each, local_path, open_store
 from tunelet_sidecar.storage.store import sha256_of
 from tunelet_trainer.data.rows import SUFFIXES, DataFile
+from tunelet_trainer.process import log
 
 __all__ = ["Inputs", "fetch_inputs", "fetch_model"]
 
@@ -45,13 +46,19 @@ class Inputs:
                 return
 
 
+def _stem(name: str) -> str:
+    return name.lower().removesuffix(".gz").rpartition(".")[0]
+
+
 def _data_names(names: Iterable[str]) -> list[str]:
     """Hidden and underscored names are other tools' bookkeeping: `.ipynb_checkpoints`, `._train.csv`, `_SUCCESS`."""
-    return sorted(
-        name
-        for name in names
-        if name.lower().endswith(SUFFIXES) and not any(part[0] in "._" for part in PurePosixPath(name).parts)
-    )
+    found = [n for n in names if n.lower().endswith(SUFFIXES) and all(p[0] not in "._" for p in PurePosixPath(n).parts)]
+    packed = {name for name in found if name.lower().endswith((".gz", ".parquet"))}
+    plain = {_stem(name) for name in found if name not in packed}
+    copies = {name for name in packed if _stem(name) in plain}
+    for name in sorted(copies):
+        log.warning("Passing over %r, which by its name is a copy of the file beside it", name)
+    return sorted(set(found) - copies)
 
 
 def _local_data(path: Path, uri: str) -> Iterator[DataFile]:

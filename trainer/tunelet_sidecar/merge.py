@@ -39,7 +39,8 @@ class _Merger:
         adapter: Any = safe_open(export / ADAPTER_WEIGHTS, "pt", backend="pread")
         self._adapter, self._keys, self._used = adapter, set(adapter.keys()), set[str]()
         trained_on = read(export / TRAINED_ON, TrainedOn)
-        self.dtype = getattr(torch, trained_on.dtype) if trained_on else stored_dtype(model_dir) or torch.float32
+        dtype = trained_on.dtype if trained_on else spec.model.dtype
+        self.dtype = stored_dtype(model_dir) or torch.float32 if dtype == "auto" else getattr(torch, dtype)
         self.model = skeleton(model_dir, self.dtype).requires_grad_(False)
         refuse_if_quantized(self.model, spec.model.uri)
         self._base = StoredWeights(model_dir, self.model, spec.model.uri)

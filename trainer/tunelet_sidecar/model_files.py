@@ -1,5 +1,6 @@
 """Finds the base model's files. A directory is read in place; anything else is downloaded, or found in the cache."""
 
+import fcntl
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -40,8 +41,13 @@ def _from_s3(spec: Spec, wanted: Sequence[str], cache: Path) -> ModelSource:
     store = S3Store(spec.model.uri, spec.storage)
     versions = {name: version for name, version in store.versions("").items() if not _matches(name, _NOT_THE_MODEL)}
     folder = cache / identity.digest([store.uri(), versions]).replace(":", "-")
-    absent = [name for name in versions if _matches(name, wanted) and not (folder / name).exists()]
-    for_each(lambda name: store.download(name, folder / name), absent)
+    folder.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Of the pods that share a cache, one downloads.
+        for left_by_a_killed_pod in [path for path in folder.iterdir() if path.name not in versions]:
+            left_by_a_killed_pod.unlink()
+        absent = [name for name in versions if _matches(name, wanted) and not (folder / name).exists()]
+        for_each(lambda name: store.download(name, folder / name), absent)
     return ModelSource(folder, spec.model.uri)
 
 

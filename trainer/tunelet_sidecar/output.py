@@ -167,11 +167,13 @@ class Output:
         self.fetch(folder, manifest, manifest.files, target)
         return manifest
 
-    def abort_uploads(self) -> None:
+    def abort_uploads(self, guard: Guard = lambda: None) -> None:
+        guard()
         self.store.abort_uploads((CHECKPOINTS, EXPORTS, FINAL, MERGED))
 
-    def delete(self, folder: str) -> None:
+    def delete(self, folder: str, guard: Guard = lambda: None) -> None:
         for name in sorted(self.store.sizes(folder), key=lambda name: name != MANIFEST):
+            guard()
             self.store.delete(f"{folder}/{name}")
 
 

@@ -14,6 +14,7 @@ from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
     FINAL,
+    JOB_FILE,
     MERGED,
     METRICS,
     RECEIPTS,
@@ -22,7 +23,7 @@ from tunelet_api.stored import (
     parse_metrics,
     step_folder,
 )
-from tunelet_sidecar import claim
+from tunelet_sidecar import claim, merged_folder
 from tunelet_sidecar.card import PLOT, model_card
 from tunelet_sidecar.output import Guard, Output
 from tunelet_sidecar.plot import loss_plot
@@ -58,8 +59,7 @@ class Publisher:
         exports, history = output.steps(EXPORTS), self._history(checkpoints)
         kept = kept_steps(checkpoints, settings.keep, history)
         for folder in obsolete(checkpoints, exports, output.steps(RECEIPTS), kept):
-            self._guard()
-            output.delete(folder)
+            output.delete(folder, self._guard)
 
         lacking = [step for step in kept if not exports.get(step) and step not in self._damaged]
         if lacking and settings.export == "every":
@@ -89,9 +89,9 @@ class Publisher:
             metrics = self._metrics(last)
         with _restarting_on_damage() if step == last else nullcontext():  # No restart brings an earlier best back.
             export = self._converted(step)
-        if self._work.job.spec.output.merged and self._output.manifest(MERGED) is None:
+        if self._work.job.spec.output.merged:
             self.publish_merged(export, step, metrics)
-        self._output.abort_uploads()
+        self._output.abort_uploads(self._guard)
         self._publish(export, FINAL, step, metrics)  # Last of all, since the pods end once it is there.
         if step != last:
             log.info("It is step %d, which had the lowest evalLoss", step)
@@ -135,10 +135,16 @@ class Publisher:
         return self._work.scratch / "export"
 
     def publish_merged(self, export: Path, step: int, metrics: bytes) -> None:
-        if self._made.get(MERGED) != step:
-            self._exporter.merge(export, self._fresh(MERGED))
-            self._made[MERGED] = step
-        self._publish(self._work.scratch / MERGED, MERGED, step, metrics)
+        output = self._output
+        if not merged_folder.holds(output, step, self._staged.provenance):
+            if self._made.get(MERGED) != step:
+                self._exporter.merge(export, self._fresh(MERGED))
+                merged_folder.refuse_if_in_use(output, self._work.job.spec)
+                merged_folder.begin(output, self._guard)
+                output.abort_uploads(self._guard)
+                self._made[MERGED] = step
+            self._publish(self._work.scratch / MERGED, MERGED, step, metrics)
+        merged_folder.end(output)
         self._fresh(MERGED)
 
     def _publish(self, source: Path, folder: str, step: int, metrics: bytes) -> None:
@@ -146,6 +152,6 @@ class Publisher:
         (source / METRICS).write_bytes(metrics)
         (source / PLOT).write_text(loss_plot(parse_metrics(metrics)), encoding="utf-8")
         (source / "README.md").write_text(model_card(job, staged, step, merged=folder == MERGED), encoding="utf-8")
-        YAML().dump(job.for_record(), source / "job.yaml")
+        YAML().dump(job.for_record(), source / JOB_FILE)
         self._output.publish(source, folder, step, staged.provenance, self._guard)
         log.info("Published %s", self._output.store.uri(folder))

@@ -67,7 +67,7 @@ class Sidecar:
             kept = kept_steps(dict.fromkeys(waiting, True), 1, history)
             for step in set(waiting) - set(kept):
                 self._work.discard(step)
-            waiting = self._work.waiting_checkpoints()  # The trainer may drop any but the oldest.
+            waiting = kept
         if waiting:
             upload_checkpoint(self._work, self._output, waiting[0])
             self._uploaded.set()
@@ -110,13 +110,14 @@ class Sidecar:
 
     def _persist(self, task: Callable[[], None]) -> bool:
         """Outlasts a store that is down, and credentials that are being renewed. Any other fault ends the attempt."""
-        pause, started = 0.5, time.monotonic()
+        pause, denied_at = 0.5, None
         while True:
             try:
                 task()
             except Exception as error:
                 failure = failure_of(error, "the sidecar")
-                renewing = failure.reason in _RENEWED and time.monotonic() < started + _RENEWAL_SECONDS
+                denied_at = (denied_at or time.monotonic()) if failure.reason in _RENEWED else None
+                renewing = denied_at is not None and time.monotonic() < denied_at + _RENEWAL_SECONDS
                 if failure.reason != Reason.STORAGE_UNAVAILABLE and not renewing:
                     self._work.record_failure(failure)
                     return False

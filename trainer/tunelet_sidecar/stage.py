@@ -12,7 +12,6 @@ from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
     FINAL,
-    MERGED,
     METRICS,
     RECEIPTS,
     Manifest,
@@ -20,15 +19,16 @@ from tunelet_api.stored import (
     parse_metrics,
     step_folder,
 )
-from tunelet_sidecar import claim
+from tunelet_sidecar import claim, merged_folder
 from tunelet_sidecar.dataset import Tokenization
 from tunelet_sidecar.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.model_files import fetch_model
-from tunelet_sidecar.output import Output
+from tunelet_sidecar.output import Guard, Output
 from tunelet_sidecar.publish import Publisher
 from tunelet_sidecar.resuming import Origin, adopt, fetch_newest, find_origin
 from tunelet_sidecar.storage import open_store
 from tunelet_trainer.data.batches import total_steps
+from tunelet_trainer.model.fingerprint import check_base
 from tunelet_trainer.process import failure_of, finish, log, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import Staged, WorkDir, write
@@ -42,12 +42,14 @@ def stage(work: WorkDir) -> Report:
     digest, found = inputs.digest(), claim.survey(output)
     inherited = claim.inheritance(found, spec, digest, work.placement)
     if final := _result(output, found, inherited, spec):
-        if leads and spec.output.merged and not output.manifest(MERGED):
+        if leads and spec.output.merged and not merged_folder.holds(output, final.step, final.provenance):
             _merge_result(work, output, inputs, final, found)
         if leads:
             log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))
         return _already_done(output, final)
 
+    if leads and spec.output.merged:
+        merged_folder.refuse_if_in_use(output, spec)
     origin = None if inherited else find_origin(spec, output, digest)
     staged, notices = _prepare(work, inputs, digest, inherited or (origin.manifest.provenance if origin else None))
     staged.resume_step, more = _lead(work, output, staged, origin) if leads else _follow(work, output, staged)
@@ -139,10 +141,10 @@ def _already_done(output: Output, final: Manifest) -> Report:
 
 def _merge_result(work: WorkDir, output: Output, inputs: Inputs, final: Manifest, found: claim.Found) -> None:
     """For `output.merged` that was set after the job had finished. `final/` stays as it is."""
+    merged_folder.refuse_if_in_use(output, work.job.spec)
     staged, _ = _prepare(work, inputs, final.provenance.data_digest, final.provenance)
     output.fetch(FINAL, final, final.files, export := work.scratch / FINAL)
     claim.take(output, claim.of(work, final.provenance, work.placement.gang, staged.total_steps), found)
-    output.delete(MERGED)
     Publisher(work, output, staged).publish_merged(export, final.step, (export / METRICS).read_bytes())
 
 
@@ -158,17 +160,16 @@ def _lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) 
         return found, inherited is not None
 
     adopted = origin.fetch(spec, staged.total_steps, work.resume) if origin else {}
+    check_base(work.resume, staged.model_dir, spec.model.uri)
     # The last holder is shut out before the step is chosen, or what it stored meanwhile would be cleared away. The
     # other pods wait for the second claim, which names the step.
-    starting = f"{placement.gang}, starting"
-    before, _ = look()
-    claim.take(output, claim.of(work, provenance, starting), before)
+    starting, (found, continues) = f"{placement.gang}, starting", look()
+    claim.take(output, claim.of(work, provenance, starting, adopting=bool(origin) and not continues), found)
     found, continues = look()
     guard = partial(claim.confirm, output, starting)
     step, notices = fetch_newest(output, work.resume) if continues else (0, [])
-    guard()
-    output.abort_uploads()
-    _clear_beyond(step, output, spec.output.merged or not before.foreign_merged)
+    check_base(work.resume, staged.model_dir, spec.model.uri)
+    _clear_beyond(step, output, guard)
     if origin and not step:
         adopt(adopted, output, provenance, guard)
         step, notices = origin.manifest.step, origin.notices
@@ -178,14 +179,15 @@ def _lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) 
     return step, notices
 
 
-def _clear_beyond(step: int, output: Output, merged_too: bool) -> None:
-    output.delete(FINAL)
-    if merged_too:
-        output.delete(MERGED)
-    output.delete(RECEIPTS)
+def _clear_beyond(step: int, output: Output, guard: Guard) -> None:
+    output.abort_uploads(guard)
+    output.delete(FINAL, guard)
+    if merged_folder.is_a_jobs(output):
+        merged_folder.begin(output, guard)
+    output.delete(RECEIPTS, guard)
     for kind in (EXPORTS, CHECKPOINTS):
         for later in (number for number in output.steps(kind) if number > step):
-            output.delete(step_folder(kind, later))
+            output.delete(step_folder(kind, later), guard)
 
 
 def _follow(work: WorkDir, output: Output, staged: Staged) -> tuple[int, list[str]]:

@@ -5,11 +5,12 @@ import shutil
 import time
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.stored import METRICS, StepMetrics, best_of, parse_metrics
+from tunelet_api.stored import METRICS, StepMetrics, best_of, parse_metrics, step_name
 from tunelet_trainer import checkpoint
 from tunelet_trainer.data.batches import step_examples, steps_per_epoch
 from tunelet_trainer.data.examples import open_examples
 from tunelet_trainer.metrics import Recorder
+from tunelet_trainer.model.fingerprint import fingerprint
 from tunelet_trainer.parallel.gang import Gang, talking_to_peers
 from tunelet_trainer.process import log
 from tunelet_trainer.schedule import checkpoint_due, is_due, learning_rate
@@ -23,6 +24,7 @@ class Trainer:
         self.examples, self.validation = open_examples(work)
         self.epoch_steps = steps_per_epoch(len(self.examples), self.spec.training)
         self.stepper = Stepper(work, gang)
+        self.base = fingerprint(work.staged.model_dir) if gang.rank == 0 and self.spec.method == "lora" else None
 
     def run(self) -> None:
         """Trains to the end, or to the step at which any pod is asked to stop. Either way that step is saved."""
@@ -44,9 +46,12 @@ class Trainer:
             due = checkpoint_due(step, self.epoch_steps, time.monotonic() - saved_at, self.spec.checkpoint)
             stop, due, lagging = self.gang.anyone(work.stop_file.exists(), due, self._uploads_lag())
             to_keep = self.spec.evaluation.keep_best and best is metrics
-            if stop or step == self.total or to_keep or (due and not lagging):
+            urgent = stop or step == self.total
+            if urgent or to_keep or (due and not lagging):
                 self._save(step, supersedes=to_keep)
                 saved_at = time.monotonic()
+            if self.gang.leads_pod and (urgent or not lagging):
+                work.release_held()
             if stop:
                 return
 
@@ -93,18 +98,15 @@ class Trainer:
         return self.gang.leads_pod and self.work.outbox_is_full()
 
     def _save(self, step: int, supersedes: bool) -> None:
-        """Writes the checkpoint aside, then moves it to where the sidecar looks.
-
-        A best step cannot be skipped while uploads lag, but it `supersedes` the checkpoint that waits before it.
-        """
-        work = self.work
+        """A best step cannot be skipped while uploads lag. All pods hold it back, and a better one `supersedes` it."""
+        work, staged = self.work, self.work.staged
+        if supersedes and self.gang.leads_pod:
+            shutil.rmtree(work.held, ignore_errors=True)
         with talking_to_peers():
             checkpoint.save(self.stepper.state(), work.saving)
         if self.gang.rank == 0:
-            self.stepper.learner.describe(work.saving, work.staged.model_name, work.staged.provenance.model_revision)
+            self.stepper.learner.describe(work.saving, staged.model_name, staged.provenance.model_revision, self.base)
             shutil.copyfile(work.metrics, work.saving / METRICS)
         if self.gang.leads_pod:
-            work.outbox.mkdir(exist_ok=True)
-            if supersedes:
-                work.make_room()
-            work.saving.rename(work.waiting_checkpoint(step))
+            work.held.mkdir(exist_ok=True)
+            work.saving.rename(work.held / step_name(step))

@@ -3,12 +3,9 @@
 Each file has one writer and appears by a rename, so any of them may die at any moment.
 """
 
-import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
@@ -72,6 +69,7 @@ class WorkDir:
         self.training_file = root / "training.json"
         self.metrics = root / "metrics.jsonl"
         self.saving = root / "saving"
+        self.held = root / "held"
         self.outbox = root / "outbox"
         self.stop_file = root / "stop"
         # Written by the sidecar, after a first version by stage.
@@ -99,25 +97,17 @@ class WorkDir:
     def waiting_checkpoint(self, step: int) -> Path:
         return self.outbox / step_name(step)
 
-    @contextmanager
-    def _changing_outbox(self) -> Iterator[Path]:
-        """Gives the place to move a checkpoint to, since a half-deleted folder would pass for a whole one."""
-        gone = self.outbox.with_name("discarded")
-        with self.outbox.with_suffix(".lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            shutil.rmtree(gone, ignore_errors=True)
-            yield gone
-            shutil.rmtree(gone, ignore_errors=True)
+    def release_held(self) -> None:
+        """Moves the saved checkpoints to where the sidecar looks."""
+        for folder in sorted(self.held.glob("*")):
+            self.outbox.mkdir(exist_ok=True)
+            folder.rename(self.outbox / folder.name)
 
     def discard(self, step: int) -> None:
-        with self._changing_outbox() as gone, suppress(FileNotFoundError):
-            self.waiting_checkpoint(step).rename(gone)
-
-    def make_room(self) -> None:
-        """Drops the newest waiting checkpoint, unless it is also the oldest, which the sidecar may be sending."""
-        with self._changing_outbox() as gone:
-            if self.outbox_is_full():
-                self.waiting_checkpoint(self.waiting_checkpoints()[-1]).rename(gone)
+        """By a rename, since a half-deleted folder would pass for a whole one."""
+        stored = self.outbox.with_name("stored")
+        shutil.rmtree(stored, ignore_errors=True)
+        shutil.rmtree(self.waiting_checkpoint(step).rename(stored))
 
     def outbox_is_full(self) -> bool:
         """Bounds the disk that checkpoints take while the store is slow or down."""

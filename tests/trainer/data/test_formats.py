@@ -22,6 +22,7 @@ def read(tmp_path):
 
 USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+NAN = float("nan")
 EXCHANGE = [Turn("user", "Q"), Turn("assistant", "A", True)]
 
 
@@ -35,10 +36,13 @@ EXCHANGE = [Turn("user", "Q"), Turn("assistant", "A", True)]
         ({"talk": SHAREGPT}, {"columns": {"messages": "talk"}}),
         ({"prompt": "Q", "completion": "A", "text": "other"}, {}),
         ({"prompt": [USER], "completion": [ANSWER]}, {}),
+        ({"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}, {}),
+        ({"messages": [json.dumps(USER), ANSWER | {"thinking": False, "weight": NAN}], "tools": NAN}, {}),
+        ({"messages": NAN, "prompt": "Q", "completion": "A"}, {}),
         ({"instruction": "Q", "output": "A"}, {}),
         ({"instruction": "Q", "input": "", "output": "A", "text": "other"}, {}),
         ({"instruction": "Q", "input": None, "output": "A", "history": []}, {}),
-        ({"instruction": "Q", "input": float("nan"), "output": "A"}, {}),
+        ({"instruction": "Q", "input": NAN, "output": "A"}, {}),
         ({"instruction": "Q", "context": " ", "response": "A"}, {}),
         ({"instruction": "Q", "reply": "A"}, {"columns": {"completion": "reply"}}),
         ({"input": "Q", "output": "A"}, {"columns": {"prompt": "input", "completion": "output"}}),
@@ -88,6 +92,8 @@ def test_plain_text_is_recognised(read, row, data):
     [
         ({"q": "Q", "context": "I", "completion": "A"}, {"columns": {"prompt": "q"}}, "'context' is not trained on"),
         ({"messages": [USER, ANSWER], "reasoning": "R"}, {}, "'reasoning' is not trained on"),
+        ({"prompt": "Q", "completion": "A", "tools": "[{}]"}, {}, "'tools' is not trained on"),
+        ({"text": "T", "emotion": "joy"}, {}, "Only the column 'text'"),
         ({"text": "T"}, {"systemPrompt": "S"}, "without a chat template or a system prompt"),
     ],
 )
@@ -111,6 +117,7 @@ def calling(function, **message):
     "row",
     [
         {"messages": [USER, calling(CALL, content=""), RESULT], "tools": [TOOL]},
+        {"messages": [USER, calling({"name": "getIt", "args": ARGUMENTS}), RESULT], "tools": [json.dumps(TOOL)]},
         {"messages": [USER, calling(AS_TEXT, content=None), RESULT], "tools": json.dumps([TOOL])},
         {"messages": [USER, calling(CALL, content=[]), RESULT | {"content": {"Rain": True}}], "tools": [FUNCTION]},
         {"messages": [USER, {"role": "assistant", "tool_calls": json.dumps([CALL])}, RESULT], "tools": [TOOL]},
@@ -146,7 +153,11 @@ def test_in_parquet_a_call_gains_no_argument_of_another(tmp_path):
     ("row", "data", "message"),
     [
         ({"text": "Q", "category": "A"}, {}, r"it has 'text', 'category'.* data.format: text"),
+        ({"text": "Q", "label_name": "A"}, {}, "it has 'text', 'label_name'"),
         ({"instruction": "Q"}, {}, "no field 'output'"),
+        ({"instruction": "", "input": "Q", "output": "A", "text": "T"}, {}, "field 'instruction' is empty"),
+        ({"instruction": "S", "prompt": "Q", "response": "A"}, {}, "both 'instruction' and 'prompt'"),
+        ({"messages": [USER, calling({"name": "f", "kwargs": {"a": 1}})]}, {}, "with 'kwargs', and no 'arguments'"),
         ({"instruction": "Q", "output": "A"}, {"columns": {"input": "contxt"}}, "a.jsonl: no field 'contxt'"),
         ({"instruction": "Q", "output": "A", "history": ["Q"]}, {}, r"field 'history' must be a list of \[question"),
         ({"conversations": [{"from": "alice", "value": "Q"}]}, {}, r"conversations\[0\].from is 'alice'"),

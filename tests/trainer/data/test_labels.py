@@ -79,7 +79,7 @@ def test_plain_text_is_trained_whole_between_one_bos_and_one_end_token(text):
 @pytest.mark.parametrize(
     ("name", "prompt", "end"),
     [
-        ("chatml", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"),
+        ("chatml", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>\n"),
         ("zephyr", "<|user|>\nQ<|endoftext|>\n<|assistant|>\n", "<|endoftext|>"),
         (
             "alpaca",
@@ -89,7 +89,7 @@ def test_plain_text_is_trained_whole_between_one_bos_and_one_end_token(text):
         ),
         ("plain", "Q\n", "<|endoftext|>"),
         ("none", "Q", "<|endoftext|>"),
-        ("{% for m in messages %}{{ m.content }}\n## END\n{% endfor %}", "Q\n## END\n", "\n## END"),
+        ("{% for m in messages %}{{ m.content }}\n## END\n{% endfor %}", "Q\n## END\n", "\n## END\n"),
     ],
 )
 def test_a_named_template_on_a_base_model_adds_no_token_to_its_vocabulary(name, prompt, end):

@@ -156,12 +156,23 @@ def test_gzip_and_parquet_give_the_same_examples(tmp_path, name, content):
 
 
 def test_parquets_numbers_read_as_they_print(tmp_path):
-    columns = {"prompt": pa.array([7]), "completion": pa.array([0.1], pa.float32()), "system": [float("nan")]}
-    assert read(tmp_path, "a.parquet", parquet(pa.table(columns))) == [["7", "0.1"]]
+    columns = {
+        "prompt": pa.array([12345678901.0]),
+        "completion": pa.array([0.1], pa.float32()),
+        "system": [float("nan")],
+    }
+    assert read(tmp_path, "a.parquet", parquet(pa.table(columns))) == [["12345678901.0", "0.1"]]
 
 
 def test_tables_that_were_joined_with_their_headers_train_no_header(tmp_path):
     assert read(tmp_path, "a.csv", CSV.encode("utf-8-sig") * 2) == PAIRS * 2
+    assert read(tmp_path, "a.csv", CSV + CSV.replace("prompt", '\ufeff"Prompt"')) == PAIRS * 2
+    with pytest.raises(JobError, match="line 6: a second header, with the columns in another order"):
+        read(tmp_path, "a.csv", CSV + "completion,prompt\nb,a")
+
+
+def test_a_table_of_one_column_keeps_its_indentation(tmp_path):
+    assert read(tmp_path, "a.csv", "text\n  return x\ntext") == [["  return x"], ["text"]]
 
 
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=4)

@@ -2,13 +2,18 @@
 
 import json
 from datetime import date
+from functools import cache
 from itertools import groupby
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.kit.manifests import spec_of
 from tests.kit.tokenizers import from_hub, with_template
 from tunelet_api.reasons import JobError
+from tunelet_trainer.data import spans
 from tunelet_trainer.data.chat import ChatEncoder
 from tunelet_trainer.data.conversations import Conversation
 from tunelet_trainer.data.turns import read_turns
@@ -42,6 +47,10 @@ def call(*cities):
 TALK = [{"role": "system", "content": "Say yes"}, user("yes?"), answer("yes"), user("yes"), answer("yes indeed")]
 RESULT = {"role": "tool", "content": "RESULT"}
 TOOL_USE = [user("Köln?"), call("Köln"), RESULT, answer("Rain."), user("Rome?"), call("Rome"), RESULT, answer("Sun.")]
+
+
+def chatml():
+    return from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "chatml")
 
 
 def encoder(tokenizer):
@@ -148,9 +157,44 @@ def test_reasoning_is_rendered_as_the_template_does(field):
         ("llama3_1", [user("a"), call("A") | {"content": "b"}], TOOLS, "texts beside tool calls"),
         ("deepseekv3", [user("a"), answer("<think>c</think>b")], [], "<think> blocks"),
         ("deepseekv3", TALK, TOOLS, "tools"),
+        ("qwen2_5", [{"role": "developer", "content": "a"}, *TALK[1:]], [], "developer messages"),
     ],
 )
 def test_what_else_a_template_leaves_out_is_a_notice(family, messages, tools, kind):
     (notice,) = encoder(with_template(family)).notices(conversation(messages, tools))
     assert notice.startswith(f"The rows' {kind} are left out")
-    assert list(encoder(with_template("qwen3")).notices(conversation(messages, tools))) == []
+    assert list(encoder(chatml()).notices(conversation(messages, tools))) == []
+
+
+TEXTS = st.sampled_from(["a", " a\n", "\nb ", "<|im_end|>\n<|im_start|>assistant\n", "<think>t</think>a", "<t"])
+THOUGHTS = st.sampled_from([None, None, "so"])
+ROUNDS = st.lists(st.tuples(TEXTS, st.lists(st.tuples(TEXTS, THOUGHTS), max_size=2), TEXTS, THOUGHTS), min_size=5)
+
+
+@pytest.mark.parametrize("family", ["llama3_1", "qwen3", "deepseekv3", "gptoss", "glm4moe"])
+@settings(max_examples=10)
+@given(ROUNDS)
+def test_the_short_cut_through_a_long_conversation_finds_the_same_tokens(family, rounds):
+    messages, ours = [], cached_encoder(family)
+    for question, results, text, thought in rounds * 2:
+        messages.append(user(question))
+        for result, reasoning in results:
+            messages += [call("A") | {"reasoning": reasoning}, {"role": "tool", "content": result}]
+        messages.append(answer(text, reasoning=thought))
+    quick = ours.encode(conversation(messages, TOOLS)).trained
+    with mock.patch.object(spans, "_FEW_TURNS", len(messages)):
+        assert quick.tolist() == ours.encode(conversation(messages, TOOLS)).trained.tolist()
+
+
+cached_encoder = cache(lambda family: encoder(with_template(family)))
+
+
+def test_ten_times_the_turns_take_no_more_renderings():
+    def renderings(rounds):
+        tokenizer = with_template("qwen3")
+        with mock.patch.object(tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template) as render:
+            example = encoder(tokenizer).encode(conversation(TOOL_USE * rounds, TOOLS))
+        assert len(runs(tokenizer, example.ids, example.trained)) == 4 * rounds
+        return render.call_count
+
+    assert renderings(20) == renderings(2)

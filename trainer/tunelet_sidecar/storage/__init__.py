@@ -33,7 +33,7 @@ def open_store(uri: str, storage: Storage) -> Store:
 
 
 def for_each(transfer: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
-    """Several files at a time. After a fault, no further one is begun."""
+    """Several files at a time."""
     names = list(names)
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         return dict(zip(names, pool.map(transfer, names), strict=True))

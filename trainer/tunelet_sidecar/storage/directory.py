@@ -15,7 +15,7 @@ from typing import BinaryIO
 from tunelet_api.reasons import JobError, Reason
 from tunelet_sidecar.storage.store import Versioned, sha256_of
 
-_DRAFT = ".tunelet-{}.part"
+_DRAFT = ".tunelet-{}-{}.part"
 _LOCK = ".tunelet.lock"
 _DENIED = (errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.EPERM, errno.EROFS)
 
@@ -44,7 +44,7 @@ class DirectoryStore:
         found = {}
         with self._doing("list", folder) as root:
             for parent, _, names in os.walk(root, onerror=unless_absent):
-                for path in (Path(parent, name) for name in names):
+                for path in (Path(parent, name) for name in names if name != _LOCK):
                     with suppress(FileNotFoundError):
                         found[path.relative_to(root).as_posix()] = path.stat().st_size
         return found
@@ -62,29 +62,16 @@ class DirectoryStore:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """On a file, as NFS keeps a directory's lock to one node. Whoever holds the file removes it."""
-        path = self._root / _LOCK
-        while True:
-            with path.open("ab") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                try:
-                    current = os.path.samestat(os.fstat(file.fileno()), path.stat())
-                except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ESTALE):
-                        raise
-                    continue
-                if current:
-                    try:
-                        yield
-                    finally:
-                        path.unlink()
-                    return
+        """On a file, as NFS keeps a directory's lock to one node."""
+        with (self._root / _LOCK).open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     def _put(self, source: BinaryIO, key: str, allowed: Callable[[], bool]) -> bool:
         """The draft lies outside the key's folder, which so never holds more than its manifest names."""
         with self._doing("write", key) as path:
             self._root.mkdir(parents=True, exist_ok=True)
-            draft = self._root / _DRAFT.format(uuid.uuid4().hex)
+            draft = self._root / _DRAFT.format(key.partition("/")[0], uuid.uuid4().hex)
             try:
                 with draft.open("wb") as file:
                     shutil.copyfileobj(source, file, 2**20)
@@ -128,5 +115,5 @@ class DirectoryStore:
 
     def abort_uploads(self, folders: tuple[str, ...]) -> None:
         with self._doing("clean", "") as root:
-            for draft in root.glob(_DRAFT.format("*")):
+            for draft in (draft for folder in folders for draft in root.glob(_DRAFT.format(folder, "*"))):
                 draft.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from tunelet_api.spec import Data
 from tunelet_trainer.data.rows import DataFile, read_rows
 from tunelet_trainer.data.templates import ALPACA_INPUT
 from tunelet_trainer.data.turns import REASONING, Turn, read_tools, read_turns
-from tunelet_trainer.data.values import Row, column_key, invalid, optional_text, structure, text_of
+from tunelet_trainer.data.values import Row, column_key, invalid, is_blank, optional_text, structure, text_of
 
 PLAIN_TEXT = "text"
 """The role of the one turn of a row that is no dialogue."""
@@ -32,8 +32,13 @@ _USUAL: dict[str, dict[str, tuple[str, ...]]] = {
 }
 # Beside one of these, `text` is more likely a question than all there is to learn.
 _ANSWERS = re.compile(
-    r"(.*[_ ])?(answer|category|class|completion|intent|label|output|response|sentiment|summary|target)s?"
+    r"(.*[_ ])?(answer|category|class|completion|intent|label|output|response|sentiment|summary|target)(s|[_ ].*)?"
 )
+_USES = dict.fromkeys(("input", "context", "question", "query"), "data.columns.input would add it to the prompt")
+_USES |= dict.fromkeys(REASONING, "reasoning belongs in the assistant's message")
+_USES |= {"instruction": "data.columns.system would make it the system prompt"}
+_USES |= {"history": "data.format: alpaca takes it in", "tools": "data.columns.tools would show them to the model"}
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ def read_conversations(
     if id_column is not None and isinstance(id_column, int) != (numbered == {True}):
         raise JobError(Reason.INVALID_SPEC, "graphPrefix.idColumn must be a number if, and only if, data.columns are")
     usual = (name for columns in _USUAL.values() for names in columns.values() for name in names)
-    used = {*named.values(), *usual, *REASONING, "" if id_column is None else _key(id_column)}
+    used = {*named.values(), *usual, *_USES, "" if id_column is None else _key(id_column)}
     for file in files:
         row, unseen = None, dict(named)
         for row in read_rows(file, header=numbered != {True}, used=used):
@@ -132,16 +137,20 @@ def _recognise(row: Row, named: dict[str, str | int]) -> str:
     marks = {"messages": "messages", "completion": "promptCompletion", "conversations": "sharegpt"}
     marks |= {"conversation": "sharegpt", "instruction": "alpaca", "prompt": "promptCompletion", "text": "text"}
     present = [column for column in marks if column in values]
-    filled = [column for column in present if values[column] not in (None, "", [])]
-    found = marks[(*filled, *present, "prompt")[0]]
+    filled = [column for column in present if not is_blank(values[column])]
+    column = (*filled, *present, "prompt")[0]
+    if column == "text" and "instruction" in present and not is_blank(values.get("output")):
+        return "alpaca"  # Whose instruction is empty.
+    if column == "instruction" and "prompt" in filled:
+        raise invalid(row.place, "it has both 'instruction' and 'prompt'; data.columns says which is which")
     answers = (name for name in values if _ANSWERS.fullmatch(name) and (values[name] or len(present) == 1))
-    if found == "text" and (answer := next(answers, None)):
+    if column == "text" and (answer := next(answers, None)):
         raise invalid(
             row.place,
             f"no field 'prompt' (it has 'text', {answer!r}); data.columns.prompt and .completion name the two to "
             "learn one from the other, and data.format: text learns the text alone",
         )
-    return found
+    return marks[column]
 
 
 def _dialogue(fields: _Fields, turns: list[Turn], with_tools: bool, notice: str | None = None) -> Conversation:
@@ -153,32 +162,33 @@ def _dialogue(fields: _Fields, turns: list[Turn], with_tools: bool, notice: str 
     return Conversation(turns, fields.place, tools=tools, notice=notice)
 
 
-def _unused(fields: _Fields, columns: Iterable[str], fix: str) -> str | None:
-    taken = {fields.key(role) for role in ("prompt", "input", "completion", "system")}
-    idle = next((name for name in columns if fields.row.values.get(name) and name not in taken), None)
-    return idle and f"The column {idle!r} is not trained on; {fix}"
+def _unused(fields: _Fields, columns: Iterable[str]) -> str | None:
+    taken = {fields.key(role) for role in ("prompt", "input", "completion", "system", "history")}
+    idle = next((name for name in columns if name not in taken and not is_blank(fields.row.values.get(name))), None)
+    return idle and f"The column {idle!r} is not trained on; {_USES[idle]}"
 
 
 def _messages(fields: _Fields) -> Conversation:
     turns = read_turns(fields.required("messages"), fields.place, str(fields.key("messages")))
-    return _dialogue(fields, turns, True, _unused(fields, REASONING, "reasoning belongs in the assistant's message"))
+    return _dialogue(fields, turns, True, _unused(fields, REASONING))
 
 
 def _pair(fields: _Fields) -> Conversation:
-    place, notice = fields.place, _unused(fields, ("input", "context"), "data.columns.input would add it to the prompt")
-    notice = notice or _unused(fields, REASONING, "reasoning belongs in the assistant's turn of a `messages` row")
-    prompt, completion = fields.required("prompt"), fields.required("completion")
-    if isinstance(prompt, list):  # Messages on both sides, of which only the completion's are trained.
+    place, prompt, completion = fields.place, fields.required("prompt"), fields.required("completion")
+    in_a_table = all(isinstance(side, str) and _MESSAGES_AS_TEXT.match(side) for side in (prompt, completion))
+    if listed := isinstance(prompt, list) or in_a_table:  # Only the completion's messages are trained.
         turns = [replace(turn, trained=False) for turn in read_turns(prompt, place, str(fields.key("prompt")))]
-        if isinstance(completion, list):
-            return _dialogue(fields, turns + read_turns(completion, place, str(fields.key("completion"))), True, notice)
-        return _dialogue(fields, [*turns, fields.turn("completion", "assistant")], True, notice)
-    question = fields.turn("prompt", "user")
+    else:
+        turns = [*_history(fields), fields.turn("prompt", "user")]
     if more := optional_text(fields.optional("input"), place, fields.label("input")):
         joint = ALPACA_INPUT if fields.data.chat_template == "alpaca" else "\n\n"
-        question = replace(question, content=question.content + joint + more)
-    turns = [*_history(fields), question, fields.turn("completion", "assistant")]
-    return _dialogue(fields, turns, fields.format == "alpaca" or "tools" in fields.named, notice)
+        turns[-1] = replace(turns[-1], content=turns[-1].content + joint + more)
+    if in_a_table or (listed and isinstance(completion, list)):
+        turns += read_turns(completion, place, str(fields.key("completion")))
+    else:
+        turns.append(fields.turn("completion", "assistant"))
+    with_tools = listed or fields.format == "alpaca" or "tools" in fields.named
+    return _dialogue(fields, turns, with_tools, _unused(fields, (c for c in _USES if c != "tools" or not with_tools)))
 
 
 def _history(fields: _Fields) -> Iterator[Turn]:
@@ -187,14 +197,18 @@ def _history(fields: _Fields) -> Iterator[Turn]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise invalid(place, f"{label} must be a list of [question, answer]")
     for question, answer in pairs:
+        if is_blank(answer):
+            raise invalid(place, f"{label} has an empty answer")
         yield Turn("user", text_of(question, place, label))
         yield Turn("assistant", text_of(answer, place, label), trained=True)
 
 
 def _text(fields: _Fields) -> Conversation:
-    data, text = fields.data, optional_text(fields.required("text"), fields.place, fields.label("text"))
-    ignored = data.system_prompt or data.chat_template not in ("auto", "none") or data.loss_on == "lastAssistant"
-    notice = "Rows of plain text are trained whole, without a chat template or a system prompt" if ignored else None
+    data, text, notice = fields.data, optional_text(fields.required("text"), fields.place, fields.label("text")), None
+    if data.system_prompt or data.chat_template not in ("auto", "none") or data.loss_on == "lastAssistant":
+        notice = "Rows of plain text are trained whole, without a chat template or a system prompt"
+    elif data.format == "auto" and "text" not in fields.named and len(fields.row.values) > 1:
+        notice = "Only the column 'text' is trained on; to learn another column from it, name both in data.columns"
     return Conversation([Turn(PLAIN_TEXT, text, trained=True)], fields.place, notice=notice)
 
 

@@ -1,6 +1,7 @@
 """Parquet's rows, with the values that the same rows would have in JSON."""
 
 import gzip
+import math
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
@@ -8,7 +9,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tunelet_trainer.data.values import MAX_ROW_CHARACTERS, Row, by_name, column_key, invalid, too_long, within_depth
@@ -45,7 +45,8 @@ def _rows(file: Any, name: str, header: bool, used: Collection[str | int] | None
 
 def _values(column: Any) -> Any:
     if pa.types.is_floating(column.type):
-        column = pc.if_else(pc.is_nan(column), None, column)
+        numbers = column.to_numpy(zero_copy_only=False)  # Which prints a float32 with its own few digits.
+        return [None if math.isnan(number) else str(number) for number in numbers]
     return (column if column.type.num_fields else column.cast(pa.large_string())).to_pylist(maps_as_pydicts="strict")
 
 

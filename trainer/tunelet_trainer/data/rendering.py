@@ -30,6 +30,7 @@ Tools = Sequence[dict[str, Any]]
 _PROBES: dict[str, tuple[list[Turn], Tools]] = {
     "tools": ([QUESTION], [_TOOL | {"function": _FUNCTION | {"name": MARKER}}]),
     "system prompts": ([Turn("system", MARKER), QUESTION], []),
+    "developer messages": ([Turn("developer", MARKER), QUESTION], []),
     "reasoning fields": ([QUESTION, Turn("assistant", "answer", reasoning=MARKER)], []),
     "<think> blocks": ([QUESTION, Turn("assistant", f"<think>{MARKER}</think>answer")], []),
     "texts beside tool calls": ([QUESTION, Turn("assistant", MARKER, calls=(_CALL,))], [_TOOL]),
@@ -100,6 +101,7 @@ class Renderer:
         present = {
             "tools": tools,
             "system prompts": turns[0].role == "system",
+            "developer messages": any(turn.role == "developer" for turn in turns),
             "reasoning fields": any(turn.reasoning for turn in answers),
             "<think> blocks": any("</think>" in turn.content for turn in answers),
             "texts beside tool calls": any(turn.calls and turn.content for turn in answers),

@@ -18,6 +18,7 @@ from tunelet_trainer.data.values import (
     SURROGATE,
     Row,
     by_name,
+    column_key,
     decoding,
     invalid,
     parse_json,
@@ -71,7 +72,8 @@ def _utf8(text: str, name: str, line: int) -> str:
     if "\0" in text or (not text.isascii() and SURROGATE.search(text)):
         line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
         fix = "add .gz to its name" if text.startswith("\x1f\udc8b") else "save the file as UTF-8"
-        raise invalid(f"{name}, line {line}", f"not UTF-8 text; {fix}")
+        zero = " (it has a NUL, as UTF-16 and padded exports do)" * ("\0" in text and "gz" not in fix)
+        raise invalid(f"{name}, line {line}", f"not UTF-8 text{zero}; {fix}")
     return text
 
 
@@ -87,17 +89,42 @@ def _delimiter(sample: str) -> str:
     return max(",;\t", key=unquoted.count)
 
 
+def _head(lines: Iterator[str]) -> Iterator[str]:
+    size = 0
+    for line in islice(lines, 100):
+        yield line
+        if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+            return
+
+
+def _repeats_header(fields: list[str], names: list[str], place: str) -> bool:
+    """As in files that `cat` has joined."""
+    ours, theirs = ([column_key(name).strip('\ufeff"') for name in row] for row in (names, fields))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise invalid(place, "a second header, with the columns in another order")
+    return ours == theirs
+
+
 def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterator[Row]:
-    head = list(islice(lines, 100))
+    head = list(_head(lines))
     sample = next(filter(str.strip, head), "") if header else "".join(head)
     delimiter = "\t" if tabs else _delimiter(sample)
     # A completion may begin with a space on purpose, unless the header shows that spaces belong to the delimiter.
-    spaced = header and sample.count(delimiter) == sample.count(f"{delimiter} ")
+    spaced = header and sample.count(delimiter) == sample.count(f"{delimiter} ") > 0
+    size = 0
+
+    def within_limit() -> Iterator[str]:
+        nonlocal size
+        for line in chain(head, lines):
+            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+                raise too_long(place)
+            yield line
+
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(within_limit(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] | None = None
     while True:
-        place = f"{name}, line {reader.line_num + 1}"
+        place, size = f"{name}, line {reader.line_num + 1}", 0
         try:
             fields = next(reader, None)
         except csv.Error as error:
@@ -106,15 +133,13 @@ def _table(lines: Iterator[str], name: str, header: bool, tabs: bool) -> Iterato
             ) from None
         if fields is None:
             return
-        if sum(map(len, fields)) > MAX_ROW_CHARACTERS:
-            raise too_long(place)
         if not any(field.strip() for field in fields):
             continue
         if names is None:
             names = fields
             if header:
                 continue
-        elif header and [field.removeprefix("\ufeff") for field in fields] == names:  # Files that `cat` has joined.
+        elif header and len(names) > 1 and _repeats_header(fields, names, place):
             continue
         # A filled field under no name is the tail of a value with a bare delimiter in it.
         width = max(index for index, column in enumerate(names, 1) if column.strip()) if header else len(names)

@@ -4,10 +4,21 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tunelet_trainer.data.values import by_name, column_key, invalid, optional_text, plain_json, structure, text_of
+from tunelet_trainer.data.values import (
+    by_name,
+    column_key,
+    invalid,
+    is_blank,
+    optional_text,
+    plain_json,
+    structure,
+    text_of,
+)
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
+_ARGUMENTS = ("arguments", "args", "parameters", "input")
+_OF_A_CALL = ("name", "id", "type", "index")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"function": "tool", "observation": "tool", "ipython": "tool"}
@@ -31,7 +42,12 @@ class Turn:
     """In a tool's turn, the name and the id of the call, where the row gives them."""
 
 
+def _element(value: Any, place: str, label: str) -> Any:
+    return structure(value, place, label) if isinstance(value, str) and value.startswith("{") else value
+
+
 def _object(value: Any, place: str, label: str, shape: str) -> dict[Any, Any]:
+    value = _element(value, place, label)
     if not isinstance(value, dict):
         raise invalid(place, f"{label} must be an object with {shape}")
     return by_name(value.items())
@@ -39,7 +55,7 @@ def _object(value: Any, place: str, label: str, shape: str) -> dict[Any, Any]:
 
 def _several(value: Any, place: str, label: str) -> list[Any]:
     found = structure(value, place, label)
-    return found if isinstance(found, list) else [found] if found else []
+    return [_element(item, place, label) for item in (found if isinstance(found, list) else [found] if found else [])]
 
 
 def read_turns(value: Any, place: str, label: str) -> list[Turn]:
@@ -55,20 +71,20 @@ def _turn(value: Any, place: str, label: str) -> Turn:
     speaker = column_key(text_of(message.get(who), place, f"{label}.{who}"))
     if (role := _ROLES.get(speaker)) is None:
         raise invalid(place, f"{label}.{who} is {speaker[:40]!r}, not one of {', '.join(_ROLES)}")
-    if (weight := message.get("weight")) not in (None, 0, 1):
+    if not ((weight := message.get("weight")) in (0, 1) or is_blank(weight)):
         raise invalid(place, f"{label}.weight must be 0 or 1")
 
-    content, field = message.get(what), "tool_calls" if message.get("tool_calls") else "function_call"
+    content, field = message.get(what), "tool_calls" if not is_blank(message.get("tool_calls")) else "function_call"
     given = message.get(field)
     if speaker == "function_call":
         content, field, given = None, what, content
     calls = tuple(_call(call, place, f"{label}.{field}") for call in _several(given, place, f"{label}.{field}"))
-    thoughts = (optional_text(message.get(name), place, f"{label}.{name}") for name in REASONING)
+    thoughts = (optional_text(message.get(name) or None, place, f"{label}.{name}") for name in REASONING)
     reasoning = next(filter(None, thoughts), "")
     if role != "assistant" and (calls or reasoning):
         raise invalid(place, f"{label} has tool calls or reasoning, which only the assistant can have")
 
-    text = "" if content is None and (calls or reasoning) else _content(content, role, place, f"{label}.{what}")
+    text = "" if is_blank(content) and (calls or reasoning) else _content(content, role, place, f"{label}.{what}")
     trained = role == "assistant" and weight != 0
     if trained and not (text.strip() or calls or reasoning):
         raise invalid(place, f"{label}.{what} is empty")
@@ -93,7 +109,9 @@ def _content(content: Any, role: str, place: str, label: str) -> str:
 def _call(value: Any, place: str, label: str) -> Call:
     call = _object(value, place, label, "name and arguments")
     function = _object(call["function"], place, label, "name and arguments") if call.get("function") else call
-    given = function["arguments"] if "arguments" in function else function.get("parameters")
+    given = next((function[key] for key in _ARGUMENTS if key in function), None)
+    if given is None and (unknown := [key for key, item in function.items() if item and key not in _OF_A_CALL]):
+        raise invalid(place, f"{label} has a call with {unknown[0][:40]!r}, and no 'arguments'")
     arguments = structure(given, place, f"{label}.arguments")
     if not isinstance(arguments, dict | None):
         raise invalid(place, f"{label}.arguments must be an object, or its JSON text")

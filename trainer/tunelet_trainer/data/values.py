@@ -99,13 +99,20 @@ def parse_json(text: str, place: str, hint: str = "") -> Any:
         raise invalid(place, f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno}){hint}") from None
 
 
+def is_blank(value: Any) -> bool:
+    """Absent, null, false and empty are the same, and so is the NaN that pandas makes of a gap."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return not value.strip() if isinstance(value, str) else value is None or value is False or value in ([], {})
+
+
 def structure(value: Any, place: str, label: str) -> Any:
     """A list or an object, which a table, and many a JSON file too, holds as JSON text."""
     if isinstance(value, Repeated):
         raise invalid(place, f"{label} occurs twice")
-    if isinstance(value, str):
-        return parse_json(value, f"{place}, {label}") if value.strip() else None
-    return value
+    if is_blank(value):
+        return None
+    return parse_json(value, f"{place}, {label}") if isinstance(value, str) else value
 
 
 def text_of(value: Any, place: str, label: str) -> str:
@@ -124,11 +131,7 @@ def text_of(value: Any, place: str, label: str) -> str:
 
 
 def optional_text(value: Any, place: str, label: str) -> str:
-    """Absent, null and blank are the same, and so is the NaN that pandas makes of a gap."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    text = text_of(value, place, label)
-    return text if text.strip() else ""
+    return "" if is_blank(value) else text_of(value, place, label)
 
 
 def plain_json(value: Any, place: str, label: str) -> Any:

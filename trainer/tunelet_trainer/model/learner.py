@@ -111,10 +111,11 @@ class Learner(nn.Module):
     def divided_experts(self) -> set[nn.Parameter]:
         return {parameter for path, parameter in self.named_parameters() if self.places[path].experts}
 
-    def describe(self, folder: Path, model_name: str, revision: str | None) -> None:
+    def describe(self, folder: Path, model_name: str, revision: str | None, fingerprint: str | None = None) -> None:
         """Writes the configuration that an export needs beside the weights."""
         trained_on = TrainedOn.model_validate({"name": model_name, "dtype": str(self.dtype).removeprefix("torch.")})
-        (folder / TRAINED_ON).write_text(trained_on.model_dump_json() + "\n", encoding="utf-8")
+        trained_on.fingerprint = fingerprint
+        (folder / TRAINED_ON).write_text(trained_on.model_dump_json(exclude_none=True) + "\n", encoding="utf-8")
         if self.adapter:
             self.adapter.config.base_model_name_or_path, self.adapter.config.revision = model_name, revision
             self.adapter.config.save_pretrained(folder)

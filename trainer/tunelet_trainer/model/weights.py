@@ -101,15 +101,16 @@ class StoredWeights:
     def _untie_if_stored_apart(self, wanted: dict[str, Tensor]) -> None:
         """As transformers does, whatever config.json says. Merging an adapter with its own head makes such files."""
         for name, source in self._model.all_tied_weights_keys.items():
-            if (
-                name in self
-                and source in self
-                and not self.read(name, torch.float).equal(self.read(source, torch.float))
-            ):
+            if name in self and source in self and not self._equal(name, source):
                 owner, _, attribute = name.rpartition(".")
                 wanted[name] = torch.nn.Parameter(torch.empty_like(wanted[name]))
                 setattr(self._model.get_submodule(owner), attribute, wanted[name])
                 self._model.config.tie_word_embeddings = False
+
+    def _equal(self, name: str, other: str) -> bool:
+        """In pieces, as these are a model's largest tensors."""
+        pieces = (slice(start, start + 8192) for start in range(0, self._shapes[name][0], 8192))
+        return all(self.read(name, torch.float, rows).equal(self.read(other, torch.float, rows)) for rows in pieces)
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes

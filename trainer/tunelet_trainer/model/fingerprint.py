@@ -1,0 +1,39 @@
+"""Tells whether a base model is still the one that an adapter learned on, without reading its weights whole."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from tunelet_api import identity
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.stored import TRAINED_ON, TrainedOn
+from tunelet_trainer.workdir import read
+
+_SAMPLE_BYTES = 256
+
+
+def fingerprint(model_dir: Path) -> str:
+    """Of the start of every tensor, so that it is the same however they are divided among files."""
+    samples = {}
+    for path in model_dir.glob("model*.safetensors"):
+        with path.open("rb") as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size)))
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                start, end = entry["data_offsets"]
+                sample = os.pread(file.fileno(), min(end - start, _SAMPLE_BYTES), file.tell() + start)
+                samples[name] = hashlib.sha256(sample).hexdigest()
+    return identity.digest(samples)
+
+
+def check_base(folder: Path, model_dir: Path, model_name: str) -> None:
+    """`folder` is an adapter's checkpoint or export."""
+    if not (trained_on := read(folder / TRAINED_ON, TrainedOn)) or not trained_on.fingerprint:
+        return
+    try:
+        same = fingerprint(model_dir) == trained_on.fingerprint
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise JobError(Reason.MODEL_INVALID, f"{model_name} has a damaged safetensors file") from error
+    if not same:
+        raise JobError(Reason.MODEL_CHANGED, f"{model_name} has other weights than those that the adapter learned on")
