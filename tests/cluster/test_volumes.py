@@ -39,7 +39,11 @@ def volume(site):
     pod = {
         "containers": [container],
         "terminationGracePeriodSeconds": 0,
-        "securityContext": {"runAsNonRoot": True, "runAsGroup": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {
+            "runAsNonRoot": True,
+            "supplementalGroups": [65532],
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
         "volumes": [{"name": "volume", "persistentVolumeClaim": {"claimName": f"{name}-view"}}],
     }
     client.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": pod})

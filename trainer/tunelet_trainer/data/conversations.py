@@ -59,9 +59,12 @@ class _Fields:
         self.format = _recognise(row, named) if data.format == "auto" else data.format
 
     def key(self, role: str) -> str | int:
-        usual = _USUAL[self.format].get(role, ("",))
-        present = [name for name in usual if name in self.row.values and name not in self.named.values()]
-        return self.named.get(role, next((name for name in present if self.row.values[name]), (*present, *usual)[0]))
+        """Of several usual columns the first that is filled, else the first that is there."""
+        usual, values = _USUAL[self.format].get(role, ("",)), self.row.values
+        if role in self.named or len(usual) == 1:
+            return self.named.get(role, usual[0])
+        present = [name for name in usual if name in values and name not in self.named.values()]
+        return (*filter(values.get, present), *present, *usual)[0]
 
     def label(self, role: str) -> str:
         return f"field {self.key(role)!r}"
@@ -163,9 +166,11 @@ def _dialogue(fields: _Fields, turns: list[Turn], with_tools: bool, notice: str 
 
 
 def _unused(fields: _Fields, columns: Iterable[str]) -> str | None:
-    taken = {fields.key(role) for role in ("prompt", "input", "completion", "system", "history")}
-    idle = next((name for name in columns if name not in taken and not is_blank(fields.row.values.get(name))), None)
-    return idle and f"The column {idle!r} is not trained on; {_USES[idle]}"
+    for name in filter(fields.row.values.get, columns):
+        taken = map(fields.key, ("prompt", "input", "completion", "system", "history"))
+        if name not in taken and not is_blank(fields.row.values[name]):
+            return f"The column {name!r} is not trained on; {_USES[name]}"
+    return None
 
 
 def _messages(fields: _Fields) -> Conversation:
