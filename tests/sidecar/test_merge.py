@@ -1,5 +1,7 @@
 """Merged models, against the base and the adapter as plain transformers and peft load them."""
 
+import weakref
+
 import pytest
 import torch
 from peft import PeftModel
@@ -11,6 +13,8 @@ from tunelet_api.reasons import JobError
 from tunelet_sidecar.merge import merge
 from tunelet_sidecar.tensor_files import write_file
 from tunelet_sidecar.verify import verify
+from tunelet_trainer.checkpoint import StoredTensors
+from tunelet_trainer.model.weights import StoredWeights
 
 IDS = torch.arange(6, 46)[None]
 TIED = {"tie_word_embeddings": True}
@@ -81,6 +85,27 @@ def test_a_merged_model_has_the_type_that_the_job_computed_in(asked, written, tm
     export, merged = adapter_and_merged(tmp_path, model={"dtype": asked})
     exact = PeftModel.from_pretrained(reference.base(tmp_path / "base", dtype=torch.float32), export).merge_and_unload()
     torch.testing.assert_close(merged.state_dict(), exact.to(written).state_dict())
+
+
+@pytest.mark.parametrize("task", ["adapter", "full", "merge"])
+def test_no_more_than_a_layers_tensors_are_in_memory_at_once(task, tmp_path, monkeypatch):
+    trained = learner.filled(
+        tiny.save_model(tmp_path / "base", num_hidden_layers=9), method="full" if task == "full" else "lora"
+    )
+    reader, alive, counts = StoredWeights if task == "merge" else StoredTensors, weakref.WeakValueDictionary(), []
+    read = reader.read
+
+    def counted(self, name, *arguments):
+        alive[name] = tensor = read(self, name, *arguments)
+        counts.append(len(alive))
+        return tensor
+
+    monkeypatch.setattr(reader, "read", counted)
+    export = learner.export(trained, tmp_path)
+    if task == "merge":
+        merge(export, tmp_path / "base", trained.spec, tmp_path / "merged")
+    assert len(counts) > 80
+    assert max(counts) <= 5  # The four of an attention block, and the one that is being written.
 
 
 def test_an_adapter_of_another_model_is_not_merged_in_part(tiny_model, tmp_path):

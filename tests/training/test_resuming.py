@@ -83,6 +83,25 @@ def test_damage_that_shows_only_at_the_end_asks_for_another_attempt(unfinished, 
     assert (failure.value.reason, output.artifact()) == ("CheckpointDamaged", None)
 
 
+def test_a_half_written_result_never_counts_and_is_completed_by_the_restarted_sidecar(unfinished, staged, monkeypatch):
+    work = staged(checkpoint=EACH_STEP)
+    output = Output(open_store(str(unfinished), work.job.spec.storage))
+    upload = output.store.upload
+
+    def die_halfway(source, key):
+        if key.endswith(".safetensors"):
+            raise InterruptedError
+        return upload(source, key)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(output.store, "upload", die_halfway)
+        with pytest.raises(InterruptedError):
+            Publisher(work, output).advance(output.steps("checkpoints"))
+    assert (bool(output.store.sizes("final")), output.artifact()) == (True, None)
+    Publisher(work, output).advance(output.steps("checkpoints"))
+    results.assert_whole(unfinished / "final")
+
+
 def test_a_second_job_shuts_the_first_out_before_it_chooses_its_step(unfinished, staged, monkeypatch):
     running = staged()
     output, fetch = Output(open_store(str(unfinished), running.job.spec.storage)), stage.fetch_newest

@@ -28,8 +28,8 @@ class Findings:
 
 class Tokenization:
     def __init__(self, spec: Spec, model_dir: Path, today: date) -> None:
-        self._spec, self._positions = spec, position_limit(model_dir)
         self.tokenizer = load_tokenizer(model_dir, spec.model.uri, spec.data.chat_template)
+        self._spec, self._positions = spec, position_limit(model_dir)
         self.encoder = ChatEncoder(self.tokenizer, spec.data, today)
 
     def prepare(self, files: Sequence[DataFile], table: DataFile | None) -> Preparation:
