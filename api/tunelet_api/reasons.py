@@ -36,7 +36,11 @@ class Reason(StrEnum):
     MODEL_CHANGED = "ModelChanged", Retry.NEVER, "Restore the base model, or train anew with another output.uri."
     ADAPTER_INVALID = "AdapterInvalid", Retry.NEVER, "Check initFrom, and that the other settings fit it."
     EMBEDDINGS_INVALID = "EmbeddingsInvalid", Retry.NEVER, "Check the table, and the settings under graphPrefix."
-    STORAGE_DENIED = "StorageAccessDenied", Retry.NEVER, "Check the credentials (storage.secretName) and permissions."
+    STORAGE_DENIED = (
+        "StorageAccessDenied",
+        Retry.NEVER,
+        "Check the credentials (on a cluster, storage.secretName) and permissions.",
+    )
     STORAGE_UNTRUSTED = "StorageUntrusted", Retry.NEVER, "Check storage.endpoint, and name its CA in storage.caBundle."
     BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
     OUTPUT_IN_USE = "OutputInUse", Retry.NEVER, "Choose another output.uri, or set output.overwrite."

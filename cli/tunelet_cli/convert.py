@@ -24,20 +24,17 @@ from tunelet_trainer.workdir import read
 def _job(manifest: Manifest, source: Path, model: str | None, storage: Storage) -> Spec:
     settings = dict(manifest.provenance.settings)
     if model:
-        settings["model.uri"] = model
-        settings.pop("model.revision", None)
+        uri, _, revision = model.partition("@") if model.startswith("hf://") else (model, "", "")
+        settings |= {"model.uri": uri, "model.revision": revision or None}
+    elif revision := manifest.provenance.model_revision or "":
+        settings["model.revision"] = revision
     elif "://" not in settings["model.uri"] and (trained_on := read(source / TRAINED_ON, TrainedOn)):
         settings["model.uri"] = trained_on.name  # The manifest's path may be relative.
     return identity.spec_from(settings).model_copy(update={"storage": storage})
 
 
 def _exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> Exporter:
-    try:
-        base = fetch_model(spec, scratch, manifest.provenance.model_revision, weights=merged).folder
-    except JobError as error:
-        if error.reason not in (Reason.MODEL_NOT_FOUND, Reason.INVALID_SPEC):
-            raise
-        raise UserError(f"the base model is needed, and --model says where it is. {error}") from None
+    base = fetch_model(spec, scratch, None, weights=merged).folder
     is_export = INDEX not in manifest.files
     tokenizer = load_tokenizer(source if is_export else base, spec.model.uri, spec.data.chat_template)
     tokenizer.save_pretrained(scratch / "tokenizer")
@@ -71,6 +68,8 @@ def convert_folder(uri: str, out: Path, merged: bool, model: str | None, endpoin
     """`out` gets its files by one rename, so it is whole or untouched."""
     if "://" in uri and not uri.startswith("s3://"):
         raise UserError(f"{uri} must be a path or s3://")
+    if endpoint and not endpoint.startswith(("http://", "https://")):
+        raise UserError("--endpoint must begin with http:// or https://")
     try:
         storage = Storage(endpoint=endpoint)
         if out.exists() and any(out.iterdir()):
@@ -79,6 +78,10 @@ def convert_folder(uri: str, out: Path, merged: bool, model: str | None, endpoin
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
             _convert(uri, Path(scratch), merged, model, storage).replace(out)
+    except JobError as error:
+        if error.reason not in (Reason.MODEL_NOT_FOUND, Reason.MODEL_CHANGED):
+            raise
+        raise UserError(f"{error}. The job's own base model is needed; --model says where it is") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
     except OSError as error:

@@ -79,10 +79,10 @@ def convert(
     checkpoint: Annotated[
         str, typer.Argument(help="A checkpoints/step-N, as a path or s3://; with --merged, or an export.")
     ],
-    out: Annotated[Path, typer.Argument(help="A new or empty directory.")],
+    out: Annotated[str, typer.Argument(help="A new or empty directory.")],
     merged: Annotated[bool, typer.Option("--merged", help="Fold the adapter into its base model.")] = False,
     model: Annotated[
-        str | None, typer.Option(help="Where the base model is now. Default: where the job had it.")
+        str | None, typer.Option(help="Where the base model is now: a path, s3:// or hf://name[@revision].")
     ] = None,
     endpoint: Annotated[str | None, typer.Option(help="URL of an S3-compatible store.")] = None,
 ) -> None:
@@ -90,7 +90,9 @@ def convert(
     _need_trainer()
     from tunelet_cli.convert import convert_folder
 
-    convert_folder(checkpoint, out, merged, model, endpoint)
+    if "://" in out:
+        raise UserError(f"{out} must be a directory on this machine")
+    convert_folder(checkpoint, Path(out), merged, model, endpoint)
     print(out)
 
 

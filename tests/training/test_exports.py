@@ -53,7 +53,8 @@ def test_the_card_says_what_was_learned_from_and_how_to_use_it(output, folder, t
     fenced = "\n".join(card.splitlines()).split("\n```")
     code, command, facts = (block.partition("\n")[2] for block in fenced[1::2])
     monkeypatch.chdir(output / folder)
-    exec(code, {})
+    exec(code, loaded := {})
+    assert ("dtype='float32'" in code, loaded["model"].dtype) == (folder == "final", torch.float32)
     assert shlex.split(command)[:3] == ["vllm", "serve", str(tiny_model) if folder == "final" else "."]
     facts = {key: json.loads(value) for key, _, value in (line.partition(": ") for line in facts.splitlines())}
     assert facts["dataDigest"] == json.loads((output / "final/manifest.json").read_text())["provenance"]["dataDigest"]
@@ -122,7 +123,7 @@ def test_merging_later_keeps_the_template_that_was_trained_with_and_refuses_othe
     convert_folder(str(output / "final"), tmp_path / "a", merged=True, model=str(base), endpoint=None)
     same_tensors(tmp_path / "a", output / "merged")
     tiny.model(initializer_range=0.1).save_pretrained(base)
-    with pytest.raises(JobError, match="other weights"):
+    with pytest.raises(UserError, match="other weights"):
         convert_folder(str(output / "final"), tmp_path / "b", merged=True, model=str(base), endpoint=None)
 
 
@@ -159,4 +160,5 @@ def test_convert_leaves_nothing_behind_when_it_refuses(output, tmp_path):
     ):
         with pytest.raises((JobError, UserError), match=message):
             convert_folder(str(source), tmp_path / target, False, model, None)
+    assert "must be a directory" in tunelet("convert", output / LAST, "s3://a/b", code=1, cwd=tmp_path).stderr
     assert list(tmp_path.iterdir()) == [damaged]

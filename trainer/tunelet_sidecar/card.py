@@ -11,9 +11,10 @@ PLOT = "loss.svg"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def _base(spec: Spec, staged: Staged) -> list[str]:
+def _base(spec: Spec, staged: Staged, dtype: str | None) -> list[str]:
     revision, arguments = staged.provenance.model_revision, [repr(staged.model_name)]
     arguments += [f"revision={revision!r}"] if revision else []
+    arguments += [f"dtype={dtype!r}"] if dtype else []
     lines = []
     if settings := spec.model.quantization:
         options: dict[str, object] = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
@@ -22,7 +23,7 @@ def _base(spec: Spec, staged: Staged) -> list[str]:
                 "load_in_4bit": True,
                 "bnb_4bit_quant_type": settings.type,
                 "bnb_4bit_use_double_quant": settings.double_quant,
-                "bnb_4bit_compute_dtype": settings.compute_dtype or spec.model.dtype.replace("auto", "bfloat16"),
+                "bnb_4bit_compute_dtype": settings.compute_dtype or dtype or "bfloat16",
             }
         lines = [f"quantization = BitsAndBytesConfig({', '.join(f'{k}={v!r}' for k, v in options.items())})"]
         arguments.append("quantization_config=quantization")
@@ -30,13 +31,13 @@ def _base(spec: Spec, staged: Staged) -> list[str]:
     return [*lines, f"base = AutoModelForCausalLM.from_pretrained({', '.join(arguments)}){elsewhere}"]
 
 
-def _loading(spec: Spec, staged: Staged, adapter: bool) -> list[str]:
+def _loading(spec: Spec, staged: Staged, adapter: bool, dtype: str | None) -> list[str]:
     system = spec.data.system_prompt
     messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": "..."}]
     options = "max_new_tokens=128" + ("" if staged.stop_token is None else f", eos_token_id={staged.stop_token}")
     quantized = adapter and spec.model.quantization
     classes = "AutoModelForCausalLM, AutoTokenizer" + (", BitsAndBytesConfig" if quantized else "")
-    base = _base(spec, staged) if adapter else []
+    base = _base(spec, staged, dtype) if adapter else []
     if staged.prefix_width:
         return [
             *([f"from transformers import {classes.replace(', AutoTokenizer', '')}"] if adapter else []),
@@ -122,14 +123,15 @@ def _origin(spec: Spec, staged: Staged) -> list[str]:
     return [f"{key}: {json.dumps(value)}" for key, value in (facts | settings).items() if value is not None]
 
 
-def model_card(job: FineTuneJob, staged: Staged, step: int, merged: bool = False) -> str:
+def model_card(job: FineTuneJob, staged: Staged, step: int, merged: bool = False, dtype: str | None = None) -> str:
     spec, counts, name = job.spec.resolved(), staged.data, job.metadata.name
     adapter = spec.method == "lora" and not merged
     on_hub = f"base_model: {json.dumps(staged.model_name)}\n" if staged.provenance.model_revision else ""
     kind = "A LoRA adapter" if adapter else "A model with its adapter merged in" if merged else "A fully tuned model"
     kind += " with a graph prefix" * bool(spec.graph_prefix)
     best = "\nThe job's `final/` is the step with the lowest `evalLoss`." * spec.evaluation.keep_best
-    loading, origin = "\n".join(_loading(spec, staged, adapter)), "\n".join(_origin(spec, staged))
+    validated = f" It was evaluated on {counts.validation_examples} more." * bool(counts.validation_examples)
+    loading, origin = "\n".join(_loading(spec, staged, adapter, dtype)), "\n".join(_origin(spec, staged))
     return f"""\
 ---
 {on_hub}library_name: {"peft" if adapter else "transformers"}
@@ -140,7 +142,7 @@ tags: [{"lora, " * adapter}tunelet]
 # {name}
 
 {kind}, trained with Tunelet for {step} of {staged.total_steps} steps on {counts.examples} examples
-({counts.rows} rows read, {counts.truncated} truncated, {counts.dropped} dropped).{best}
+({counts.rows} rows read, {counts.truncated} truncated, {counts.dropped} dropped).{validated}{best}
 
 ## Load
 

@@ -48,7 +48,9 @@ def inheritance(found: Found, spec: Spec, data_digest: str, placement: Placement
     holder = found.newest or claim
     if holder and holder.provenance.settings != settings and not spec.output.overwrite:
         differences = ", ".join(identity.differences(holder.provenance.settings, settings))
-        raise JobError(Reason.OUTPUT_IN_USE, f"{uri} belongs to a job with another {differences}")
+        hint = ". To train for longer, name its last checkpoint in checkpoint.resumeFrom, with a new output"
+        longer = any(field in differences for field in ("training.epochs", "training.maxSteps"))
+        raise JobError(Reason.OUTPUT_IN_USE, f"{uri} belongs to a job with another {differences}{hint * longer}")
     if holder is None and found.final_has_files and not spec.output.overwrite:
         raise JobError(Reason.OUTPUT_IN_USE, f"{uri} already has a folder {FINAL}/ that Tunelet did not write")
     if found.newest is None or found.newest.provenance.settings != settings:

@@ -24,6 +24,8 @@ def loss_plot(history: Sequence[StepMetrics]) -> str:
         ("evalLoss", "#ea580c"): _thinned([(m.step, m.eval_loss) for m in history if m.eval_loss is not None]),
     }
     last, highest = history[-1].step, max(loss for points in curves.values() for _, loss in points) or 1
+    unit = 10 ** math.floor(math.log10(highest / 4))
+    highest = 4 * next(unit * size for size in (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 15) if 4 * unit * size >= highest)
 
     def place(step: float, loss: float) -> tuple[float, float]:
         return round(_LEFT + (_RIGHT - _LEFT) * step / last, 1), round(_BOTTOM - (_BOTTOM - _TOP) * loss / highest, 1)

@@ -18,7 +18,9 @@ from tunelet_api.stored import (
     MERGED,
     METRICS,
     RECEIPTS,
+    TRAINED_ON,
     StepMetrics,
+    TrainedOn,
     best_of,
     parse_metrics,
     step_folder,
@@ -29,7 +31,7 @@ from tunelet_sidecar.output import Guard, Output
 from tunelet_sidecar.plot import loss_plot
 from tunelet_sidecar.prune import kept_steps, obsolete
 from tunelet_trainer.process import log
-from tunelet_trainer.workdir import Staged, WorkDir
+from tunelet_trainer.workdir import Staged, WorkDir, read
 
 if TYPE_CHECKING:
     from tunelet_sidecar.export import Exporter
@@ -151,7 +153,9 @@ class Publisher:
         job, staged = self._work.job, self._staged
         (source / METRICS).write_bytes(metrics)
         (source / PLOT).write_text(loss_plot(parse_metrics(metrics)), encoding="utf-8")
-        (source / "README.md").write_text(model_card(job, staged, step, merged=folder == MERGED), encoding="utf-8")
+        trained_on = read(source / TRAINED_ON, TrainedOn)
+        card = model_card(job, staged, step, folder == MERGED, trained_on.dtype if trained_on else None)
+        (source / "README.md").write_text(card, encoding="utf-8")
         YAML().dump(job.for_record(), source / JOB_FILE)
         self._output.publish(source, folder, step, staged.provenance, self._guard)
         log.info("Published %s", self._output.store.uri(folder))

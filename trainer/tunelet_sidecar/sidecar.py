@@ -121,7 +121,7 @@ class Sidecar:
                 if failure.reason != Reason.STORAGE_UNAVAILABLE and not renewing:
                     self._work.record_failure(failure)
                     return False
-                log.warning("%s", error)
+                log.warning("%s; trying again", error)
                 self._trouble(task.__name__, failure)
                 time.sleep(pause := min(pause * 2, _LONGEST_PAUSE_SECONDS))
             else:
@@ -132,10 +132,12 @@ class Sidecar:
         with self._report_lock:
             if self._troubles.get(task) != failure:
                 self._troubles[task] = failure
-                if failure and task == _LAG:
-                    log.warning("%s", failure.message)
                 faults = (fault for name, fault in self._troubles.items() if fault and name != _LAG)
-                self._tell(storage_trouble=next(faults, self._troubles.get(_LAG)))
+                if (shown := next(faults, self._troubles.get(_LAG))) is None:
+                    log.info("The store keeps up again")
+                elif task == _LAG and shown is failure:
+                    log.warning("%s", shown.message)
+                self._tell(storage_trouble=shown)
 
     def _tell(self, **news: object) -> None:
         with self._report_lock:

@@ -64,8 +64,8 @@ class ChatEncoder:
         for kind in self._render.left_out(turns, conversation.tools):
             yield f"The rows' {kind} are left out by {self._name}; {_CHATML}"
         if self.stop_token is None and turns[0].role != PLAIN_TEXT:
-            text = f"; give a server {self.stop_text!r} as a stop string" if self.stop_text else ""
-            yield f"No token ends an answer in {self._name}, so generation will not stop by itself{text}"
+            fix = f"give a server {self.stop_text!r} as a stop string" if self.stop_text else "end it with eos_token"
+            yield f"No token ends an answer in {self._name}, so generation will not stop by itself; {fix}"
 
     def _text(self, text: str) -> Example:
         tokenizer = self._tokenizer

@@ -1,6 +1,7 @@
 """Turns a row of any format into the one shape that is tokenized: a conversation."""
 
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,7 +114,7 @@ def _key(column: str | int) -> str | int:
 
 def _field(row: Row, key: str | int, setting: str) -> Any:
     if key not in row.values:
-        found = ", ".join(repr(name)[:40] for name in list(row.values)[:12]) or "none"
+        found = ", ".join(reprlib.repr(name) for name in list(row.values)[:12]) or "none"
         numbers = ", or gives its number in a table without a header" * isinstance(key, str)
         raise invalid(row.place, f"no field {key!r} (it has {found}); {setting} names the one to use{numbers}")
     return row.values[key]

@@ -58,7 +58,8 @@ class Preparation:
             counts.truncated += overlong
             yield example
         if not counts.examples:
-            why = f"fits in {self._limit_name} ({limit} tokens)" if max(self.lengths) > limit else "is to be trained"
+            sizes = f"{limit} tokens; the rows have {min(self.lengths)} to {max(self.lengths)}"
+            why = f"fits in {self._limit_name} ({sizes})" if max(self.lengths) > limit else "is to be trained"
             raise JobError(Reason.DATA_INVALID, f"None of the {counts.rows} rows has an answer that {why}")
 
     def _observe(self, conversation: Conversation, length: int) -> None:
