@@ -1,5 +1,6 @@
 """Makes the checked folder that a server loads, from a checkpoint as it lies in the store."""
 
+import ctypes
 import json
 import shutil
 from pathlib import Path
@@ -16,6 +17,7 @@ from tunelet_trainer.checkpoint import INDEX, StoredTensors
 from tunelet_trainer.model.fingerprint import check_base
 
 _GENERATION = "generation_config.json"
+_M_MMAP_THRESHOLD = -3
 _OF_THE_ADAPTER = (ADAPTER_CONFIG, "*.safetensors", "config.json", MANIFEST, JOB_FILE, "README.md", "*.svg")
 
 
@@ -44,12 +46,19 @@ def _stop_on(token: int | None, folder: Path, model_dir: Path) -> None:
     (folder / _GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
+def _return_freed_tensors() -> None:
+    """Left to itself, glibc learns to keep freed blocks of up to 32 MB, which add up to hundreds."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
 class Exporter:
     def __init__(
         self, spec: Spec, model_dir: Path, tokenizer: Path, stop_token: int | None, prefix_width: int | None
     ) -> None:
         self._spec, self._model_dir, self._tokenizer = spec, model_dir, tokenizer
         self._stop_token, self._prefix_width = stop_token, prefix_width
+        _return_freed_tensors()
 
     def export(self, checkpoint: Path, target: Path) -> None:
         convert(checkpoint, target)
