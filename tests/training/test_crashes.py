@@ -1,4 +1,4 @@
-"""Two pods' programs, as processes, under faults at seeded random moments. `make test-crashes` has 120 of them.
+"""Two pods' programs, as processes, under faults at seeded random moments. `make test-crashes` has at least 120.
 
 The moments are seeded, but what a process is doing at one depends on the machine.
 """
@@ -62,7 +62,7 @@ class Attempt:
 
     def __init__(self, folder, job, number):
         root, (self.port,) = Path(tempfile.mkdtemp(dir=folder)), free_ports(1)
-        self.works, self.running, self.killed = [], {}, False
+        self.works, self.running, self.killed, self.lost = [], {}, False, False
         for node in range(NODES):
             (root / str(node)).mkdir()
             (root / f"{node}/job.json").write_text(json.dumps(job.for_pods()))
@@ -96,7 +96,7 @@ class Attempt:
                     assert failure.reason == Reason.STORAGE_UNAVAILABLE, failure
                 return False
         assert self.killed or not any(work.first_failure() for work in self.works), self.works[0].first_failure()
-        return True
+        return not self.lost
 
     def kill(self, kind, node):
         """Gives the name of the program that was hit."""
@@ -105,6 +105,9 @@ class Attempt:
             self.killed |= name != "sidecar"
             process.kill()
             return name
+        if name == "trainer":  # Its container lives on until the result is stored, and its death ends the attempt.
+            self.killed = self.lost = True
+            return "trainer, while publishing"
         return None
 
     def end(self):
@@ -130,7 +133,7 @@ def assert_every_manifest_holds(s3, bucket):
 
 
 def plan_faults(chance, count):
-    """Each comes some time after the checkpoint of its step is stored. Staging and publishing get their share."""
+    """Each comes some time after its step is trained, or stored. Staging and publishing get their share."""
     steps = sorted(min(max(chance.randint(-12, STEPS + 20), 0), STEPS) for _ in range(count))
     kinds = chance.sample(["trainer", "sidecar", "store"] * math.ceil(count / 3), count)
     return [
@@ -151,8 +154,9 @@ def run_with_faults(folder, job, line, check, faults):
                 continue
             now = time.monotonic()
             line.is_cut = now < mended
-            if faults and armed is None and faults[0].step <= (report.checkpoint.step if report.checkpoint else 0):
-                armed = now + faults[0].delay
+            if faults and armed is None:
+                reached = report.progress if faults[0].kind == "trainer" else report.checkpoint
+                armed = now + faults[0].delay if faults[0].step <= (reached.step if reached else 0) else None
             if armed and now > armed:
                 fault, armed = faults.pop(0), None
                 if fault.kind == "store":
