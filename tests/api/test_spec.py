@@ -71,6 +71,11 @@ def test_the_pod_template_reaches_neither_pods_nor_exports():
     assert "hunter2" not in str([job.for_pods(), job.for_record()])
 
 
+def test_a_key_that_was_pasted_with_its_certificate_reaches_no_export():
+    job = FineTuneJob.model_validate(manifest(storage={"caBundle": "-----BEGIN PRIVATE KEY-----\nhunter2"}))
+    assert "hunter2" not in str(job.for_record())
+
+
 def test_pods_are_told_no_field_that_the_user_left_alone():
     """A job keeps its image over an upgrade, and an older image refuses a field that it does not know."""
     job = FineTuneJob.model_validate(manifest(lora={"rank": 4, "dora": False}, parallel={"strategy": "deepspeed"}))

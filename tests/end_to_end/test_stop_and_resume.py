@@ -68,7 +68,7 @@ def test_a_signal_loses_no_step_from_zero_3_on_two_nodes_to_fsdp_on_three_to_ddp
     zero_3 = {"nodes": 2, "strategy": "deepspeed", "deepspeed": {"stage": 3}}
     first = stop_at(job_in(tmp_path, parallel=zero_3), " step 6/", signal.SIGINT)  # In the second epoch.
     second = stop_at(job_in(tmp_path, parallel={"nodes": 3, "strategy": "fsdp"}), "gradNorm", signal.SIGTERM)
-    assert [len(list(checkpoint.glob("*.distcp"))) for checkpoint in (first, second)] == [2, 3]
+    assert [len(list(checkpoint.glob("__?_0.distcp"))) for checkpoint in (first, second)] == [2, 3]
     log = tunelet("run", job_in(tmp_path)).stderr
     assert log.count("gradNorm") == STEPS - int(second.name.removeprefix("step-"))
     assert_undisturbed(tmp_path / "out/final", undisturbed)

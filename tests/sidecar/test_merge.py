@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.kit import learner, reference, results, tiny
@@ -106,6 +106,14 @@ def test_no_more_than_a_layers_tensors_are_in_memory_at_once(task, tmp_path, mon
         merge(export, tmp_path / "base", trained.spec, tmp_path / "merged")
     assert len(counts) > 80
     assert max(counts) <= 5  # The four of an attention block, and the one that is being written.
+
+
+def test_a_tied_base_that_stores_both_tensors_stays_tied(tmp_path):
+    base = tiny.save_model(tmp_path / "base", **TIED)
+    stored = load_file(base / "model.safetensors")
+    save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, base / "model.safetensors")
+    merged = adapter_and_merged(tmp_path)[1]
+    assert merged.lm_head.weight is merged.model.embed_tokens.weight
 
 
 def test_an_adapter_of_another_model_is_not_merged_in_part(tiny_model, tmp_path):

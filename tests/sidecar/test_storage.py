@@ -2,6 +2,8 @@ import base64
 import hashlib
 import os
 import socket
+from pathlib import Path
+from unittest import mock
 
 import boto3
 import pytest
@@ -185,9 +187,12 @@ def test_a_private_ca_is_trusted_only_when_it_is_named(program, tmp_path):
             write(caBundle=base64.b64encode(pem.read_bytes()).decode())
 
 
-def test_of_many_writers_to_a_directory_one_wins(tmp_path):
+@pytest.mark.parametrize("links", [True, False])
+def test_of_many_writers_to_a_directory_one_wins(tmp_path, links, monkeypatch):
+    if not links:
+        monkeypatch.setattr(Path, "hardlink_to", mock.Mock(side_effect=PermissionError))
     store = store_at({"output": {"uri": str(tmp_path)}})
     for turn in range(20):
         results = for_each(lambda name, key=str(turn): store.swap(key, name.encode(), None), "abcd")
         assert [name for name, won in results.items() if won] == [store.read(str(turn)).content.decode()]
-    assert len(store.sizes("")) == 20
+    assert len(list(tmp_path.iterdir())) == 20

@@ -85,7 +85,7 @@ def sharegpt(row):
         ("sharegpt/glaive_toolcall_en_demo.json", sharegpt),
     ],
 )
-def test_ids_and_labels_are_those_of_a_template_that_was_marked_by_hand(model, name, as_chat, tmp_path):
+def test_ids_and_labels_are_those_of_trls_marked_template(model, name, as_chat, tmp_path):
     text = real_data(name).read_text()
     rows = json.loads(text) if name.endswith(".json") else list(map(json.loads, text.splitlines()))
     examples = Examples(gang.staged(tmp_path, model, real_data(name), data={"maxLength": 20000}).examples)

@@ -171,9 +171,10 @@ class FineTuneJob(Section):
     status: Any = Field(None, exclude=True)
 
     def for_record(self) -> dict[str, Any]:
-        """What exports record. `podTemplate` stays out, as it may hold a secret."""
+        """What exports record. `podTemplate` may hold a secret, and a PEM text a private key, so both stay out."""
         spec = self.spec.resolved().plain()
         del spec["podTemplate"]
+        spec["storage"].pop("caBundle", None)
         return self.plain() | {"spec": spec}
 
     def for_pods(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Stock templates, against the spans that TRL marks by hand in its twins of them."""
+"""Stock templates, against the spans that TRL marks in its twins of them."""
 
 import json
 from datetime import date

@@ -16,8 +16,18 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_sidecar.storage.store import Versioned, sha256_of
 
 _DRAFT = ".tunelet-{}-{}.part"
-_LOCK = ".tunelet.lock"
 _DENIED = (errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.EPERM, errno.EROFS)
+
+
+def _create(draft: Path, path: Path) -> bool:
+    """By a link, which NFS makes atomic between nodes too. A directory's lock holds on one node only."""
+    try:
+        path.hardlink_to(draft)
+    except FileExistsError:
+        return False
+    except OSError:  # This file system has no links.
+        return not path.exists() and bool(draft.replace(path))
+    return True
 
 
 class DirectoryStore:
@@ -44,7 +54,7 @@ class DirectoryStore:
         found = {}
         with self._doing("list", folder) as root:
             for parent, _, names in os.walk(root, onerror=unless_absent):
-                for path in (Path(parent, name) for name in names if name != _LOCK):
+                for path in (Path(parent, name) for name in names):
                     with suppress(FileNotFoundError):
                         found[path.relative_to(root).as_posix()] = path.stat().st_size
         return found
@@ -62,12 +72,14 @@ class DirectoryStore:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """On a file, as NFS keeps a directory's lock to one node."""
-        with (self._root / _LOCK).open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        lock = os.open(self._root, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+        finally:
+            os.close(lock)
 
-    def _put(self, source: BinaryIO, key: str, allowed: Callable[[], bool]) -> bool:
+    def _put(self, source: BinaryIO, key: str, move: Callable[[Path, Path], object]) -> bool:
         """The draft lies outside the key's folder, which so never holds more than its manifest names."""
         with self._doing("write", key) as path:
             self._root.mkdir(parents=True, exist_ok=True)
@@ -78,23 +90,23 @@ class DirectoryStore:
                     file.flush()
                     os.fsync(file.fileno())
                 with self._locked():
-                    if not allowed():
-                        return False
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    draft.replace(path)
-                    return True
+                    return bool(move(draft, path))
             finally:
                 draft.unlink(missing_ok=True)
 
     def write(self, key: str, content: bytes) -> None:
-        self._put(io.BytesIO(content), key, lambda: True)
+        self._put(io.BytesIO(content), key, Path.replace)
 
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
-        return self._put(io.BytesIO(content), key, lambda: ((found := self.read(key)) and found.version) == version)
+        def replace(draft: Path, path: Path) -> object:
+            return (found := self.read(key)) and found.version == version and draft.replace(path)
+
+        return self._put(io.BytesIO(content), key, replace if version else _create)
 
     def upload(self, source: Path, key: str) -> bool:
         with source.open("rb") as file:
-            return self._put(file, key, lambda: not (self._root / key).exists())
+            return self._put(file, key, _create)
 
     def in_place(self, folder: str) -> Path:
         return self._root / folder

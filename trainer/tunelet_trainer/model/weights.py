@@ -4,6 +4,7 @@ On disk they may have other names, or be split into a tensor for each expert. tr
 applies them only to a whole model.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Collection
@@ -101,16 +102,17 @@ class StoredWeights:
     def _untie_if_stored_apart(self, wanted: dict[str, Tensor]) -> None:
         """As transformers does, whatever config.json says. Merging an adapter with its own head makes such files."""
         for name, source in self._model.all_tied_weights_keys.items():
-            if name in self and source in self and not self._equal(name, source):
+            if name in self and source in self and not self._equal((name, source), wanted[name].dtype):
                 owner, _, attribute = name.rpartition(".")
                 wanted[name] = torch.nn.Parameter(torch.empty_like(wanted[name]))
                 setattr(self._model.get_submodule(owner), attribute, wanted[name])
                 self._model.config.tie_word_embeddings = False
 
-    def _equal(self, name: str, other: str) -> bool:
-        """In pieces, as these are a model's largest tensors."""
-        pieces = (slice(start, start + 8192) for start in range(0, self._shapes[name][0], 8192))
-        return all(self.read(name, torch.float, rows).equal(self.read(other, torch.float, rows)) for rows in pieces)
+    def _equal(self, names: tuple[str, str], dtype: torch.dtype) -> bool:
+        """By their digests, as these are a model's largest tensors."""
+        return (
+            len({hashlib.sha256(self.read(name, dtype).view(torch.uint8).numpy().data).digest() for name in names}) == 1
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes
