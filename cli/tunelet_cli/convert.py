@@ -26,8 +26,8 @@ def _job(manifest: Manifest, source: Path, model: str | None, storage: Storage) 
     if model:
         uri, _, revision = model.partition("@") if model.startswith("hf://") else (model, "", "")
         settings |= {"model.uri": uri, "model.revision": revision or None}
-    elif revision := manifest.provenance.model_revision or "":
-        settings["model.revision"] = revision
+    elif commit := manifest.provenance.model_revision:
+        settings["model.revision"] = commit
     elif "://" not in settings["model.uri"] and (trained_on := read(source / TRAINED_ON, TrainedOn)):
         settings["model.uri"] = trained_on.name  # The manifest's path may be relative.
     return identity.spec_from(settings).model_copy(update={"storage": storage})

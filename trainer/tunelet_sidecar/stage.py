@@ -168,7 +168,8 @@ def _lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) 
     found, continues = look()
     guard = partial(claim.confirm, output, starting)
     step, notices = fetch_newest(output, work.resume) if continues else (0, [])
-    check_base(work.resume, staged.model_dir, spec.model.uri)
+    if step:
+        check_base(work.resume, staged.model_dir, spec.model.uri)
     _clear_beyond(step, output, guard)
     if origin and not step:
         adopt(adopted, output, provenance, guard)

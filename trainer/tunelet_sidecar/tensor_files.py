@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,7 @@ SHARD_BYTES = 4 * 2**30
 Named = Iterable[tuple[str, Tensor]]
 
 
+@cache
 def _type_name(dtype: torch.dtype) -> str:
     return str(json.loads(save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"])
 

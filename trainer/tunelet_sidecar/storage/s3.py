@@ -1,7 +1,6 @@
 """An S3 prefix as a store."""
 
 import hashlib
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +23,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
 from tunelet_sidecar.storage.s3_client import client
 from tunelet_sidecar.storage.store import Versioned
+from tunelet_trainer.process import log
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -160,4 +160,4 @@ class S3Store:
                                 Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                             )
         except JobError as error:
-            logging.getLogger("tunelet").warning("%s", error)
+            log.warning("%s", error)
