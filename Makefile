@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-quick test-cluster test-crashes lint generate lock cluster cluster-down
+.PHONY: demo test test-quick test-cluster test-gpu test-crashes lint generate lock cluster cluster-down
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test-quick: .venv/ready
 
 test-cluster: .venv/ready
 	$(BIN)/pytest -m cluster
+
+test-gpu: .venv/ready
+	$(BIN)/pytest tests/gpu
 
 test-crashes: .venv/ready
 	TUNELET_FAULTS=120 $(BIN)/pytest -rP --show-capture=stdout tests/training/test_crashes.py

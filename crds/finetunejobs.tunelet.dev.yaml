@@ -807,6 +807,24 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  suspend:
+                    type: boolean
+                    description: 'Store a checkpoint and free the pods. The job goes on when this is false again. Default: false.'
+                  stallTimeoutSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Restart when no process of a pod has got on for this long, and free the nodes of a gang that has been incomplete for this long. Default: 1800.'
+                  activeDeadlineSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Store a checkpoint and fail after this long, over all attempts. Time spent suspended or queued does not count.
+                  ttlSecondsAfterFinished:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: Delete the job, but not its output, this long after it has succeeded or failed.
                 type: object
                 default: {}
                 description: Stopping and restarting.
@@ -907,6 +925,11 @@ spec:
                   etaSeconds:
                     type: integer
                     description: Time left at the speed of the last 20 steps.
+                  lossCurve:
+                    items:
+                      type: number
+                    type: array
+                    description: The mean loss of up to 40 equal stretches of the steps that are done.
                   peakMemoryBytes:
                     type: integer
                     description: 'Most memory that the first process has held: on its GPU if it has one, else resident.'
@@ -984,6 +1007,7 @@ spec:
                 - Training
                 - Publishing
                 - Restarting
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
@@ -999,6 +1023,7 @@ spec:
                       - Running
                       - Checkpointed
                       - Published
+                      - Suspended
                       - Succeeded
                       - Failed
                       - Finished
@@ -1046,7 +1071,14 @@ spec:
               retryAt:
                 format: date-time
                 type: string
-                description: After a crash, when the next attempt starts.
+                description: After a crash or an incomplete gang, when the next attempt starts.
+              activeSince:
+                format: date-time
+                type: string
+                description: Since when the job has been neither suspended, queued nor finished.
+              activeSeconds:
+                type: integer
+                description: The time before that which counts against `run.activeDeadlineSeconds`.
               trainerImage:
                 type: string
                 description: Image of the first attempt that ran. Later ones use it too, so that an upgrade does not change a running job.

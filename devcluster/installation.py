@@ -30,14 +30,16 @@ STORAGE = {"endpoint": f"http://s3.{NAMESPACE}:9000", "secretName": "s3"}
 
 class Client:
     def __init__(self, cluster: Cluster, cache: Path) -> None:
-        self._environment = os.environ | {"KUBECONFIG": str(cluster.kubeconfig), "KUBECACHEDIR": str(cache)}
+        self.environment = os.environ | {"KUBECONFIG": str(cluster.kubeconfig), "KUBECACHEDIR": str(cache)}
         # helm also takes a context, a server and credentials from variables of its own.
-        self._environment = {k: v for k, v in self._environment.items() if not k.startswith("HELM_KUBE")}
+        self.environment = {k: v for k, v in self.environment.items() if not k.startswith("HELM_KUBE")}
+        if not (shutil.which("kubectl") and shutil.which("helm")):
+            self.environment["PATH"] += f"{os.pathsep}{tools()}"
 
     def start(self, program: str, *arguments: str) -> subprocess.Popen[str]:
-        command = [shutil.which(program) or str(tools() / program), "--namespace", NAMESPACE, *arguments]
+        command = [program, "--namespace", NAMESPACE, *arguments]
         pipe = subprocess.PIPE
-        return subprocess.Popen(command, env=self._environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+        return subprocess.Popen(command, env=self.environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 
     def run(self, program: str, *arguments: str, stdin: str = "") -> str:
         with self.start(program, *arguments) as process:
@@ -52,16 +54,29 @@ class Client:
     def apply(self, manifest: dict[str, Any], *options: str) -> str:
         return self.run("kubectl", "apply", "--filename=-", *options, stdin=json.dumps(manifest))
 
+    def evict(self, pod: str) -> None:
+        """As `kubectl drain` does."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod, "namespace": NAMESPACE}}
+        path = f"/api/v1/namespaces/{NAMESPACE}/pods/{pod}/eviction"
+        self.run("kubectl", "create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
+
+    def upgrade(self, *values: str, chart: Path = CHECKOUT / "charts/tunelet") -> None:
+        options = (f"--set={value}" for value in values)
+        self.run("helm", "upgrade", "tunelet-test", str(chart), "--reuse-values", *options, "--wait", "--timeout=5m")
+
+    def acting_operator(self) -> str:
+        return str(self.get("lease", "tunelet-test-operator")["spec"].get("holderIdentity", ""))
+
     def get(self, *arguments: str) -> Any:
         return json.loads(self.kubectl("get", *arguments, "--output=json"))
 
 
 class Installation:
     def __init__(self, client: Client, s3_port: int) -> None:
-        self.client = client
+        self.client, self.endpoint = client, f"http://127.0.0.1:{s3_port}"
         self.s3 = boto3.client(
             "s3",
-            endpoint_url=f"http://127.0.0.1:{s3_port}",
+            endpoint_url=self.endpoint,
             aws_access_key_id=ACCESS_KEY,
             aws_secret_access_key=SECRET_KEY,
             region_name="us-east-1",

@@ -1,6 +1,7 @@
 import os
 import shutil
 import uuid
+from functools import cache
 
 import boto3
 import pytest
@@ -34,6 +35,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return cache(lambda family, **settings: tiny.save_model(tmp_path_factory.mktemp(family), family, **settings))
 
 
 @pytest.fixture(scope="session")

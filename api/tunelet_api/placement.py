@@ -31,6 +31,8 @@ class Placement(BaseModel):
     master_address: str
     master_port: int
     cpus: int
+    memory: int | None = None
+    """Bytes that the trainer may use: its container's limit, else the node's."""
     outcome_file: Path
     pod_ip: str | None = None
     """Where the sidecar serves /status."""

@@ -7,9 +7,11 @@ from typing import Self
 
 class Retry(Enum):
     NEVER = "fails at once"
+    REAPPLY = "fails at once; the cure may be in an immutable field"
     COUNTED = "restarts, up to `run.backoffLimit` times"
     FREE = "restarts, using no retry"
     WAIT = "waits"
+    RELEASE = "waits; after `run.stallTimeoutSeconds` frees its nodes and tries again, using no retry"
 
 
 class Reason(StrEnum):
@@ -24,18 +26,18 @@ class Reason(StrEnum):
         return member
 
     INVALID_SPEC = "InvalidSpec", Retry.NEVER, "Correct the manifest."
-    DATA_NOT_FOUND = "DataNotFound", Retry.NEVER, "Check data.train and data.validation."
-    DATA_INVALID = "DataInvalid", Retry.NEVER, "Correct the file, or the settings under data."
+    DATA_NOT_FOUND = "DataNotFound", Retry.REAPPLY, "Check data.train and data.validation."
+    DATA_INVALID = "DataInvalid", Retry.REAPPLY, "Correct the file, or the settings under data."
     DATA_CHANGED = (
         "DataChanged",
         Retry.NEVER,
         "Restore it, or apply a new job with another output.uri or with output.overwrite.",
     )
-    MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER, "Check model.uri."
-    MODEL_INVALID = "ModelInvalid", Retry.NEVER, "Use a causal language model that transformers loads."
+    MODEL_NOT_FOUND = "ModelNotFound", Retry.REAPPLY, "Check model.uri."
+    MODEL_INVALID = "ModelInvalid", Retry.REAPPLY, "Use a causal language model that transformers loads."
     MODEL_CHANGED = "ModelChanged", Retry.NEVER, "Restore the base model, or train anew with another output.uri."
-    ADAPTER_INVALID = "AdapterInvalid", Retry.NEVER, "Check initFrom, and that the other settings fit it."
-    EMBEDDINGS_INVALID = "EmbeddingsInvalid", Retry.NEVER, "Check the table, and the settings under graphPrefix."
+    ADAPTER_INVALID = "AdapterInvalid", Retry.REAPPLY, "Check initFrom, and that the other settings fit it."
+    EMBEDDINGS_INVALID = "EmbeddingsInvalid", Retry.REAPPLY, "Check the table, and the settings under graphPrefix."
     STORAGE_DENIED = (
         "StorageAccessDenied",
         Retry.NEVER,
@@ -43,17 +45,22 @@ class Reason(StrEnum):
     )
     STORAGE_UNTRUSTED = "StorageUntrusted", Retry.NEVER, "Check storage.endpoint, and name its CA in storage.caBundle."
     BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
-    OUTPUT_IN_USE = "OutputInUse", Retry.NEVER, "Choose another output.uri, or set output.overwrite."
+    OUTPUT_IN_USE = "OutputInUse", Retry.REAPPLY, "Choose another output.uri, or set output.overwrite."
     OUTPUT_TAKEN_OVER = "OutputTakenOver", Retry.NEVER, "Give each job an output.uri of its own."
     OUTPUT_TOO_NEW = "OutputTooNew", Retry.NEVER, "Upgrade Tunelet, or choose another output.uri."
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
     RESUME_REFUSED = "ResumeRefused", Retry.NEVER, "Check checkpoint.resumeFrom, or start from lora.initFrom instead."
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
-    NON_FINITE_LOSS = "NonFiniteLoss", Retry.NEVER, "Lower training.learningRate, or set model.dtype to float32."
+    NON_FINITE_LOSS = "NonFiniteLoss", Retry.REAPPLY, "Lower training.learningRate, or set model.dtype to float32."
     OUT_OF_MEMORY = (
         "OutOfMemory",
         Retry.NEVER,
-        "Lower training.microBatchTokens, set training.gradientCheckpointing or parallel.strategy, or add memory.",
+        "Raise that container's memory, lower training.microBatchTokens, or ask `tunelet plan` for a layout.",
+    )
+    GPU_OUT_OF_MEMORY = (
+        "GpuOutOfMemory",
+        Retry.NEVER,
+        "Lower training.microBatchTokens, set training.gradientCheckpointing, or ask `tunelet plan` for a layout.",
     )
     GPU_UNUSABLE = "GpuUnusable", Retry.NEVER, "Check the node's driver, and that the image was built for CUDA."
     STORAGE_UNAVAILABLE = "StorageUnavailable", Retry.COUNTED, "Check storage.endpoint, the network and the store."
@@ -62,11 +69,25 @@ class Reason(StrEnum):
     INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job starts."
     OUTPUT_CHANGED = "OutputChanged", Retry.COUNTED, "Give each job an output.uri of its own."
     PEER_LOST = "PeerLost", Retry.COUNTED, "Check the network between the pods."
-    NODE_PRESSURE = "NodePressure", Retry.COUNTED, "Request enough memory and ephemeral-storage in resources."
+    NODE_PRESSURE = "NodePressure", Retry.COUNTED, "Request enough memory in resources."
+    OUT_OF_DISK = (
+        "OutOfDisk",
+        Retry.COUNTED,
+        "Give the pod room for the model and three checkpoints: ephemeral-storage in resources, or the volume `work`.",
+    )
+    STALLED = (
+        "Stalled",
+        Retry.COUNTED,
+        "Every rank's stack is in the log. If the work was only slow, raise run.stallTimeoutSeconds.",
+    )
+    DEADLINE_EXCEEDED = "DeadlineExceeded", Retry.NEVER, "Raise run.activeDeadlineSeconds to go on from the checkpoint."
     CRASHED = "Crashed", Retry.COUNTED, "The log has the details."
     INTERRUPTED = "Interrupted", Retry.FREE, "The job goes on from its last checkpoint."
     SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job goes on from its last checkpoint."
     UNSCHEDULABLE = "Unschedulable", Retry.WAIT, "Lower resources or parallel.nodes, or add nodes."
+    GANG_INCOMPLETE = "GangIncomplete", Retry.RELEASE, "Lower parallel.nodes, add nodes, or queue the job with Kueue."
+    QUOTA_EXCEEDED = "QuotaExceeded", Retry.WAIT, "Lower resources or parallel.nodes, or raise the namespace's quota."
+    QUEUED = "Queued", Retry.WAIT, "`kubectl describe workloads` says why. Without Kueue, remove the queue-name label."
     IMAGE_UNAVAILABLE = "ImageUnavailable", Retry.WAIT, "Check the chart's trainer.image and imagePullSecrets."
     CONFIG_MISSING = "ConfigMissing", Retry.WAIT, "Create it in the job's namespace."
     VOLUME_UNAVAILABLE = (
@@ -75,7 +96,8 @@ class Reason(StrEnum):
         "Check the volume; for several nodes it must be ReadWriteMany.",
     )
     STORAGE_SLOW = "StorageSlow", Retry.WAIT, "Training goes on. Check the store, or take checkpoints less often."
-    CREATION_REFUSED = "CreationRefused", Retry.WAIT, "Check the namespace's quota and policies, and podTemplate."
+    OPERATOR_OUTDATED = "OperatorOutdated", Retry.WAIT, "The CRD is newer than the operator: upgrade operator.image."
+    CREATION_REFUSED = "CreationRefused", Retry.WAIT, "Check the namespace's policies, and podTemplate."
 
 
 class Milestone(StrEnum):
@@ -87,6 +109,9 @@ class Milestone(StrEnum):
     TRAINING = "Training"
     PUBLISHING = "Publishing"
     CHECKPOINT_STORED = "CheckpointStored"
+    SUSPENDING = "Suspending"
+    SUSPENDED = "Suspended"
+    RESUMED = "Resumed"
     COMPLETED = "Completed"
 
 

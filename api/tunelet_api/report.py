@@ -1,6 +1,7 @@
 """What a pod tells the operator: a `Report` at /status while it runs, an `Outcome` as its termination message."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Final, Self
 
 from tunelet_api.reasons import JobError, Reason, Retry
@@ -8,10 +9,18 @@ from tunelet_api.schema import Record
 from tunelet_api.stored import StepMetrics, best_of
 
 STATUS_PORT: Final = 8470
+_CURVE_POINTS = 40
 
 
 def _rounded(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.4g}")
+
+
+def loss_curve(sums: Sequence[float]) -> list[float]:
+    """`sums[k]` is the sum of the first k steps' losses."""
+    steps = len(sums) - 1
+    ends = sorted({steps * point // _CURVE_POINTS for point in range(_CURVE_POINTS + 1)})
+    return [float(f"{(sums[end] - sums[start]) / (end - start):.3g}") for start, end in pairwise(ends)]
 
 
 class Progress(Record):
@@ -35,6 +44,8 @@ class Progress(Record):
     """Tokens of the examples, without padding, over all processes and the last 20 steps."""
     eta_seconds: int | None = None
     """Time left at the speed of the last 20 steps."""
+    loss_curve: list[float] | None = None
+    """The mean loss of up to 40 equal stretches of the steps that are done."""
     peak_memory_bytes: int | None = None
     """Most memory that the first process has held: on its GPU if it has one, else resident."""
 
@@ -46,6 +57,8 @@ class Progress(Record):
     def after(cls, history: Sequence[StepMetrics], total_steps: int) -> Self:
         """`history` holds at least the last step and all evaluated ones."""
         progress = cls.at(history[-1].step, total_steps, history[-1].loss) if history else cls.at(0, total_steps, None)
+        if history and len(history) == history[-1].step:
+            progress.loss_curve = loss_curve([0, *accumulate(line.loss for line in history)])
         if best := best_of(history):
             last = next(line for line in reversed(history) if line.eval_loss is not None)
             progress.eval_loss, progress.exact_match = _rounded(last.eval_loss), _rounded(last.exact_match)

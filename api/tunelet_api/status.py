@@ -9,7 +9,9 @@ from tunelet_api.report import Facts
 from tunelet_api.schema import Record
 
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
-ConditionType = Literal["Scheduled", "Running", "Checkpointed", "Published", "Succeeded", "Failed", "Finished"]
+ConditionType = Literal[
+    "Scheduled", "Running", "Checkpointed", "Published", "Suspended", "Succeeded", "Failed", "Finished"
+]
 
 
 class Phase(StrEnum):
@@ -18,6 +20,7 @@ class Phase(StrEnum):
     TRAINING = "Training"
     PUBLISHING = "Publishing"
     RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
 
@@ -51,8 +54,18 @@ class Status(Facts):
     retries: int = 0
     """Those restarts that count against `run.backoffLimit`."""
     retry_at: Timestamp | None = None
-    """After a crash, when the next attempt starts."""
+    """After a crash or an incomplete gang, when the next attempt starts."""
+    active_since: Timestamp | None = None
+    """Since when the job has been neither suspended, queued nor finished."""
+    active_seconds: int | None = None
+    """The time before that which counts against `run.activeDeadlineSeconds`."""
     trainer_image: str | None = None
     """Image of the first attempt that ran. Later ones use it too, so that an upgrade does not change a running job."""
     eta: str | None = None
     """`progress.etaSeconds` for people."""
+
+    def condition(self, kind: ConditionType) -> Condition | None:
+        return next((found for found in self.conditions if found.type == kind), None)
+
+    def holds(self, kind: ConditionType) -> bool:
+        return any(found.type == kind and found.status == "True" for found in self.conditions)

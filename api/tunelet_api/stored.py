@@ -25,6 +25,7 @@ EXPORTS: Final = "exports"
 RECEIPTS: Final = "receipts"
 FINAL: Final = "final"
 MERGED: Final = "merged"
+STACKS: Final = "stacks"
 TENSORBOARD: Final = "tensorboard"
 
 

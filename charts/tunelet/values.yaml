@@ -1,9 +1,16 @@
+# The namespaces whose jobs are run. Empty means all. With a list, the operator has rights in those alone.
+namespaces: []
+
 operator:
   # Required: the Dockerfile's `operator` target, such as REGISTRY/tunelet-operator:0.1.0.
   image: ""
   imagePullPolicy: IfNotPresent
   # Secrets in the release's namespace, as [{name: ...}].
   imagePullSecrets: []
+  # One acts, and the others stand by.
+  replicas: 2
+  # json or text.
+  logFormat: json
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -16,6 +23,20 @@ trainer:
   imagePullPolicy: IfNotPresent
   # Secrets in each job's own namespace, as [{name: ...}].
   imagePullSecrets: []
+
+networkPolicy:
+  # Give each job a NetworkPolicy: its pods take connections from each other, and from the operator at /status.
+  enabled: true
+  # Who else may reach a job's /status and /metrics, as the peers of a NetworkPolicy.
+  scrapers:
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
+
+serviceMonitor:
+  # Have the Prometheus operator scrape the operator and every job.
+  enabled: false
+  # Those that your Prometheus selects ServiceMonitors by.
+  labels: {}
 
 crd:
   # Install and upgrade the CRD with the release. `helm uninstall` leaves it, and so the jobs, in place.

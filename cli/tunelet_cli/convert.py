@@ -1,7 +1,8 @@
 """`tunelet convert`: the sidecar's converter, for a folder that the user names."""
 
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from tunelet_api.schema import explain
 from tunelet_api.spec import Spec, Storage
 from tunelet_api.stored import ADAPTER_CONFIG, MANIFEST, METRICS, TRAINED_ON, Manifest, TrainedOn
 from tunelet_cli.manifest import UserError
+from tunelet_cli.results import new_folder, storage_at
 from tunelet_sidecar.export import Exporter, fetch_checkpoint
 from tunelet_sidecar.model_files import fetch_model
 from tunelet_sidecar.output import describe, encode, open_folder
@@ -21,7 +23,7 @@ from tunelet_trainer.data.tokenizer import load_tokenizer
 from tunelet_trainer.workdir import read
 
 
-def _job(manifest: Manifest, source: Path, model: str | None, storage: Storage) -> Spec:
+def job_of(manifest: Manifest, source: Path, model: str | None, storage: Storage) -> Spec:
     settings = dict(manifest.provenance.settings)
     if model:
         uri, _, revision = model.partition("@") if model.startswith("hf://") else (model, "", "")
@@ -30,7 +32,10 @@ def _job(manifest: Manifest, source: Path, model: str | None, storage: Storage) 
         settings["model.revision"] = commit
     elif "://" not in settings["model.uri"] and (trained_on := read(source / TRAINED_ON, TrainedOn)):
         settings["model.uri"] = trained_on.name  # The manifest's path may be relative.
-    return identity.spec_from(settings).model_copy(update={"storage": storage})
+    try:
+        return identity.spec_from(settings).model_copy(update={"storage": storage})
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
 
 
 def _exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> Exporter:
@@ -54,7 +59,7 @@ def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: 
         place.fetch(folder, manifest, manifest.files, source := place.store.in_place(folder) or scratch / "source")
     else:
         raise UserError(f"{uri} is in Hugging Face's format already; only --merged would change it")
-    exporter, result = _exporter(_job(manifest, source, model, storage), manifest, source, merged, scratch), source
+    exporter, result = _exporter(job_of(manifest, source, model, storage), manifest, source, merged, scratch), source
     if INDEX in manifest.files:
         exporter.export(source, result := scratch / "export")
     if merged:
@@ -64,25 +69,19 @@ def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: 
     return result
 
 
-def convert_folder(uri: str, out: Path, merged: bool, model: str | None, endpoint: str | None) -> None:
-    """`out` gets its files by one rename, so it is whole or untouched."""
-    if "://" in uri and not uri.startswith("s3://"):
-        raise UserError(f"{uri} must be a path or s3://")
-    if endpoint and not endpoint.startswith(("http://", "https://")):
-        raise UserError("--endpoint must begin with http:// or https://")
+@contextmanager
+def needing_the_base() -> Iterator[None]:
     try:
-        storage = Storage(endpoint=endpoint)
-        if out.exists() and any(out.iterdir()):
-            raise UserError(f"{out} is not empty")
-        out = out.resolve()
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-            _convert(uri, Path(scratch), merged, model, storage).replace(out)
+        yield
     except JobError as error:
         if error.reason not in (Reason.MODEL_NOT_FOUND, Reason.MODEL_CHANGED):
             raise
         raise UserError(f"{error}. The job's own base model is needed; --model says where it is") from None
-    except ValidationError as error:
-        raise UserError(explain(error)) from None
-    except OSError as error:
-        raise UserError(f"{error.filename or out}: {error.strerror}") from None
+
+
+def convert_folder(uri: str, out: Path, merged: bool, model: str | None, endpoint: str | None) -> None:
+    if "://" in uri and not uri.startswith("s3://"):
+        raise UserError(f"{uri} must be a path or s3://")
+    storage = storage_at(endpoint)
+    with new_folder(out) as scratch, needing_the_base():
+        _convert(uri, scratch, merged, model, storage).replace(out.resolve())

@@ -14,11 +14,20 @@ import typer
 
 from tunelet_api.reasons import JobError
 from tunelet_api.spec import CLUSTER_RULES
+from tunelet_cli.cluster import Cluster
 from tunelet_cli.manifest import UserError, load_job
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Manifest = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A FineTuneJob; its paths are relative to it.")]
+Name = Annotated[str, typer.Argument(help="A FineTuneJob on the cluster.")]
+Source = Annotated[str, typer.Argument(help="A job's name; or an output, or a folder of one, as a path or s3://.")]
+Merged = Annotated[bool, typer.Option("--merged", help="Take merged/ instead of final/.")]
+Step = Annotated[int | None, typer.Option(min=1, help="Take that step's export instead of final/.")]
+Endpoint = Annotated[str | None, typer.Option(help="URL of an S3-compatible store.")]
+Base = Annotated[str | None, typer.Option(help="Where the base model is now: a path, s3:// or hf://name[@revision].")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.", rich_help_panel="Cluster")]
+Kubectl = Annotated[str | None, typer.Option(help="As for kubectl.", rich_help_panel="Cluster")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -38,7 +47,6 @@ def _need_trainer() -> None:
     if not all(map(find_spec, ("boto3", "peft", "pyarrow", "torch", "transformers"))):
         raise UserError("this command needs the training libraries: install Tunelet with its extra, [trainer]")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.basicConfig(format="%(levelname)s %(message)s")
 
 
 @app.command()
@@ -65,6 +73,20 @@ def preview(
 
 
 @app.command()
+def plan(
+    manifest: Manifest,
+    gpu_memory: Annotated[str | None, typer.Option(help="Of one GPU of the cluster, such as 80Gi.")] = None,
+) -> None:
+    """Show steps, tokens and memory per process, and a layout that fits if this one does not."""
+    job = load_job(manifest)
+    _need_trainer()
+    from tunelet_cli.plan import show
+
+    with chdir(manifest.parent):
+        raise typer.Exit(show(job, gpu_memory))
+
+
+@app.command()
 def run(manifest: Manifest) -> None:
     """Train on this machine. Ctrl-C stores a checkpoint and stops; the same command then resumes."""
     job = load_job(manifest)
@@ -81,10 +103,8 @@ def convert(
     ],
     out: Annotated[str, typer.Argument(help="A new or empty directory.")],
     merged: Annotated[bool, typer.Option("--merged", help="Fold the adapter into its base model.")] = False,
-    model: Annotated[
-        str | None, typer.Option(help="Where the base model is now: a path, s3:// or hf://name[@revision].")
-    ] = None,
-    endpoint: Annotated[str | None, typer.Option(help="URL of an S3-compatible store.")] = None,
+    model: Base = None,
+    endpoint: Endpoint = None,
 ) -> None:
     """Turn a checkpoint into Hugging Face files."""
     _need_trainer()
@@ -96,7 +116,94 @@ def convert(
     print(out)
 
 
+@app.command()
+def status(
+    name: Name,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow it to its end; exit 1 if it fails.")] = False,
+    namespace: Namespace = None,
+    context: Kubectl = None,
+    kubeconfig: Kubectl = None,
+) -> None:
+    """Show how a job is doing, and why."""
+    from tunelet_cli.status import show
+
+    raise typer.Exit(show(Cluster(namespace, context, kubeconfig), name, watch))
+
+
+@app.command()
+def logs(
+    name: Name,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on, through restarts, to the job's end.")] = False,
+    previous: Annotated[bool, typer.Option("--previous", "-p", help="Of the last attempt that crashed.")] = False,
+    node: Annotated[int | None, typer.Option(min=0, help="Which pod. Default: 0, and any that has failed.")] = None,
+    namespace: Namespace = None,
+    context: Kubectl = None,
+    kubeconfig: Kubectl = None,
+) -> None:
+    """Print what stage, trainer and sidecar have logged, in order."""
+    from tunelet_cli import logs
+
+    if follow and previous:
+        raise UserError("give --follow or --previous, not both")
+    cluster = Cluster(namespace, context, kubeconfig)
+    logs.follow(cluster, name, node) if follow else logs.show(cluster, name, node, previous)
+
+
+@app.command()
+def pull(
+    source: Source,
+    out: Annotated[Path | None, typer.Argument(help="A new or empty directory. Default: the source's name.")] = None,
+    merged: Merged = False,
+    step: Step = None,
+    endpoint: Endpoint = None,
+    namespace: Namespace = None,
+    context: Kubectl = None,
+    kubeconfig: Kubectl = None,
+) -> None:
+    """Download a job's result, and verify its checksums."""
+    if not find_spec("boto3"):
+        raise UserError("this command needs boto3: install Tunelet with its extra, [pull]")
+    from tunelet_cli import results
+
+    out = out or Path(Path(source).name)
+    with results.reachable():
+        results.pull(results.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint), out)
+    print(out)
+
+
+@app.command()
+def generate(
+    source: Source,
+    prompts: Annotated[list[str] | None, typer.Argument(help="Default: each line of the standard input.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Show the base model's answer too.")] = False,
+    system: Annotated[str | None, typer.Option(help="The system prompt. Default: the job's.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without a chat template.")] = False,
+    vector: Annotated[str | None, typer.Option(help="For a graphPrefix: the embedding, as a JSON list.")] = None,
+    merged: Merged = False,
+    step: Step = None,
+    model: Base = None,
+    endpoint: Endpoint = None,
+    namespace: Namespace = None,
+    context: Kubectl = None,
+    kubeconfig: Kubectl = None,
+) -> None:
+    """Try a job's result on this machine."""
+    _need_trainer()
+    from tunelet_cli import results
+
+    with results.reachable():
+        result = results.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint)
+        from tunelet_cli import generate
+
+        options = generate.Options(system, max_new_tokens, temperature, raw, compare, vector)
+        generate.generate(result, prompts or [], model, options)
+
+
 def main() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("tunelet.cli").setLevel(logging.INFO)
     try:
         app()
     except SystemExit as done:

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import re
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,24 +15,19 @@ from rich.console import Console
 from rich.text import Text
 
 from tunelet_api.spec import Spec
+from tunelet_cli import terminal
+from tunelet_cli.terminal import printable
 from tunelet_sidecar.dataset import Tokenization
 from tunelet_sidecar.inputs import fetch_inputs
 from tunelet_sidecar.model_files import fetch_model
 from tunelet_trainer.data.chat import Example
 from tunelet_trainer.data.examples import Preparation
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _printable(text: str) -> str:
-    """A row must not be able to drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
 
 def _marked(example: Example, tokenizer: Any) -> Text:
     text = Text()
     for trained, run in groupby(zip(example.ids, example.trained, strict=True), key=lambda token: token[1]):
-        part = _printable(tokenizer.decode([index for index, _ in run]))
+        part = printable(tokenizer.decode([index for index, _ in run]))
         text.append(f"⟦{part}⟧" if trained else part, style="bold green" if trained else "dim")
     return text
 
@@ -76,8 +69,7 @@ def show(spec: Spec, limit: int | None, as_json: bool) -> None:
                 labels = np.where(example.trained, example.ids, -100)
                 print(json.dumps({"inputIds": example.ids.tolist(), "labels": labels.tolist()}))
         else:
-            sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-            console = Console(soft_wrap=True, highlight=False, markup=False)
+            console = terminal.console(soft_wrap=True)
             summaries = {
                 "data.train": list(_summary(train, _shown(train, limit or 5, tokenization.tokenizer, console)))
             }
@@ -89,4 +81,4 @@ def show(spec: Spec, limit: int | None, as_json: bool) -> None:
                 console.rule(title)
                 console.print("\n".join(lines))
         for notice in (*inputs.notices(spec), *train.notices):
-            logging.warning("%s", _printable(notice))
+            logging.warning("%s", printable(notice))

@@ -23,7 +23,7 @@ from tunelet_cli.pod import LocalPod
 _OUR_FAULTS = (Reason.CRASHED, Reason.PEER_LOST, Reason.EXPORT_INVALID)
 
 
-def _placements(job: FineTuneJob, root: Path) -> list[Placement]:
+def placements(job: FineTuneJob, root: Path) -> list[Placement]:
     job_file, nodes, run = root / "job.json", job.spec.parallel.nodes, uuid.uuid4().hex
     job_file.write_text(json.dumps(job.for_pods()), encoding="utf-8")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -40,6 +40,7 @@ def _placements(job: FineTuneJob, root: Path) -> list[Placement]:
             master_address="127.0.0.1",
             master_port=port,
             cpus=max(1, cores // nodes),
+            memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // nodes,
             outcome_file=root / f"outcome-{node}.json",
             shared_host=True,
         )
@@ -84,7 +85,7 @@ def run_job(job: FineTuneJob, directory: Path) -> int:
     relay = threading.Thread(target=_relay, args=(log_reader, console), daemon=True)
     relay.start()
     with tempfile.TemporaryDirectory(prefix="tunelet-", ignore_cleanup_errors=True) as root:
-        pods = [LocalPod(placement, directory, log) for placement in _placements(job, Path(root))]
+        pods = [LocalPod(placement, directory, log) for placement in placements(job, Path(root))]
         for pod in pods:
             pod.thread.start()
         _supervise(pods, signals, console)

@@ -1,18 +1,15 @@
-"""kopf's handlers. They only say which job to look at."""
+"""kopf's handlers. They only pass on what the watches show."""
 
-import logging
 import os
 from typing import Any
 
-import aiohttp
 import kopf
-from yarl import URL
 
-from tunelet_api.spec import GROUP, KIND, PLURAL, VERSION
-from tunelet_operator import names
 from tunelet_operator.config import Config
-from tunelet_operator.reconcile import Reconciler
-from tunelet_operator.workers import Workers
+from tunelet_operator.kube import RESOURCES
+from tunelet_operator.logs import start_logging
+from tunelet_operator.mirror import watched
+from tunelet_operator.replica import Replica
 
 
 @kopf.on.startup()
@@ -22,32 +19,28 @@ async def start(settings: kopf.OperatorSettings, memo: kopf.Memo, **_: Any) -> N
     # Without timeouts a dead connection stalls a watch in silence.
     settings.watching.server_timeout, settings.watching.client_timeout = 240, 270
     settings.watching.connect_timeout = 30
-    memo.session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(30))
-    memo.workers = Workers(Reconciler(memo.session, Config.model_validate_json(os.environ["TUNELET_CONFIG"])))
+    # Filters on a handler are applied by kopf, after it has been sent every pod of the cluster.
+    on_server = {"labelSelector": settings.watching.label_selectors, "fieldSelector": settings.watching.field_selectors}
+    for kind, selectors in watched(memo.config).items():
+        for name, selector in selectors.items():
+            on_server[name][RESOURCES[kind]] = selector
+    memo.replica = Replica(memo.config, os.environ["POD_NAME"])
+    await memo.replica.start(os.environ["POD_IP"])
 
 
 @kopf.on.cleanup()
 async def stop(memo: kopf.Memo, **_: Any) -> None:
-    memo.workers.close()
-    await memo.session.close()
+    await memo.replica.stop()
 
 
-@kopf.on.event(GROUP, VERSION, PLURAL)
-async def job_changed(event: kopf.RawEvent, body: kopf.Body, memo: kopf.Memo, **_: Any) -> None:
-    # Our own write of the status must not set off the next.
-    if event["type"] != "MODIFIED" or body.status.get("observedGeneration") != body.meta["generation"]:
-        memo.workers.wake(body.meta["namespace"], body.meta["name"])
-
-
-@kopf.on.event("batch", "v1", "jobs", labels={names.UID_LABEL: kopf.PRESENT})
-async def attempt_changed(body: kopf.Body, memo: kopf.Memo, **_: Any) -> None:
-    for owner in body.meta.get("ownerReferences", ()):
-        if owner["kind"] == KIND:
-            memo.workers.wake(body.meta["namespace"], owner["name"])
+async def changed(*, event: kopf.RawEvent, memo: kopf.Memo, param: str = "", **_: Any) -> None:
+    memo.replica.mirror.hear(param, event["object"], deleted=event["type"] == "DELETED")
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s", level=logging.WARNING)
-    logging.getLogger("tunelet").setLevel(logging.INFO)
-    health = URL.build(scheme="http", host=os.environ["POD_IP"], port=8080, path="/healthz")
-    kopf.run(clusterwide=True, standalone=True, liveness_endpoint=str(health))
+    config = Config.model_validate_json(os.environ["TUNELET_CONFIG"])
+    start_logging(config.log_format)
+    for kind in watched(config):
+        kopf.on.event(*RESOURCES[kind], id=kind, param=kind)(changed)
+    memo = kopf.Memo(config=config)
+    kopf.run(clusterwide=not config.namespaces, namespaces=config.namespaces, standalone=True, memo=memo)

@@ -1,8 +1,9 @@
-"""The objects that a job owns: one headless Service, and an Indexed Job for each attempt."""
+"""The objects that a job owns: a headless Service, a NetworkPolicy, and an Indexed Job for each attempt."""
 
 from tunelet_api import identity
+from tunelet_api.report import STATUS_PORT
 from tunelet_api.spec import GROUP, KIND, VERSION, FineTuneJob, Spec
-from tunelet_operator import names
+from tunelet_operator import kueue, names
 from tunelet_operator.config import Config
 from tunelet_operator.names import Object
 from tunelet_operator.pod import pod_template
@@ -31,19 +32,44 @@ def service(owner: Object) -> Object:
             "clusterIP": "None",
             "publishNotReadyAddresses": True,
             "selector": {names.UID_LABEL: owner["metadata"]["uid"]},
+            "ports": [{"name": "status", "port": STATUS_PORT}],
         },
     }
+
+
+def network_policy(owner: Object, status_readers: list[Object]) -> Object:
+    """Among themselves the pods may use any port, since gloo and NCCL choose theirs at random."""
+    own_pods = {"matchLabels": {names.UID_LABEL: owner["metadata"]["uid"]}}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": _metadata(owner, names.service_name(owner)),
+        "spec": {
+            "podSelector": own_pods,
+            "policyTypes": ["Ingress"],
+            "ingress": [
+                {"from": [{"podSelector": own_pods}]},
+                {"from": status_readers, "ports": [{"port": STATUS_PORT}]},
+            ],
+        },
+    }
+
+
+def fixtures(owner: Object, config: Config) -> list[Object]:
+    """The children that last through all attempts."""
+    return [service(owner), *([network_policy(owner, config.status_readers)] if config.status_readers else [])]
 
 
 def spec_digest(spec: Spec, config: Config) -> str:
     """Changes when the pods must be replaced. Defaults stay out, or an upgrade that adds a field would restart all."""
     given = spec.model_dump(mode="json", exclude_defaults=True, exclude={"run"})
-    return identity.digest([given, spec.run.grace_period_seconds, config.trainer_image])
+    later = [spec.run.stall_timeout_seconds] if spec.run.stall_timeout_seconds else []
+    return identity.digest([given, spec.run.grace_period_seconds, config.trainer_image, *later])
 
 
 def batch_job(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> Object:
     annotations = {names.DIGEST_ANNOTATION: spec_digest(job.spec, config)}
-    return {
+    child = {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": _metadata(owner, names.job_name(owner, attempt), attempt) | {"annotations": annotations},
@@ -57,3 +83,5 @@ def batch_job(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> 
             "template": pod_template(owner, job, attempt, config),
         },
     }
+    kueue.enqueue(child, owner)
+    return child

@@ -4,46 +4,37 @@
 deletes its Job, so the operator may die between any two writes without losing a cause or counting one twice.
 """
 
+import zlib
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
 
 from pydantic import ValidationError
 
 from tunelet_api.reasons import JobError, Milestone, Reason, Retry
 from tunelet_api.report import Failure
 from tunelet_api.schema import explain
-from tunelet_api.spec import FineTuneJob
+from tunelet_api.spec import FineTuneJob, Run
 from tunelet_api.status import Phase, Status
-from tunelet_operator import children, names
+from tunelet_operator import children, kueue, lifetime, names
+from tunelet_operator.clock import Clock
 from tunelet_operator.config import Config
-from tunelet_operator.endings import first_cause, is_gone
+from tunelet_operator.endings import first_cause, is_gone, is_worth_reading
 from tunelet_operator.names import Object
-from tunelet_operator.observed import Observed, condition_of, has_started, index_of, outcome_of, state_of
-from tunelet_operator.obstacles import obstacle
-from tunelet_operator.status import StatusDraft, timestamp
+from tunelet_operator.observed import Observed, condition_of, has_started, index_of, is_scheduled, outcome_of, state_of
+from tunelet_operator.obstacles import half_gang, obstacle, refusal
+from tunelet_operator.status import StatusDraft
 
 _EDITED = Failure.because(Reason.SPEC_CHANGED, "The settings have changed")
-_MOSTLY_IMMUTABLE = (
-    Reason.ADAPTER_INVALID,
-    Reason.DATA_INVALID,
-    Reason.DATA_NOT_FOUND,
-    Reason.EMBEDDINGS_INVALID,
-    Reason.MODEL_INVALID,
-    Reason.MODEL_NOT_FOUND,
-    Reason.NON_FINITE_LOSS,
-    Reason.OUTPUT_IN_USE,
-)
+_PREEMPTED = Failure.because(Reason.INTERRUPTED, "Kueue has taken back its admission")
 _ENDED = (Phase.SUCCEEDED, Phase.FAILED)
-_TIME_TO_END = timedelta(minutes=2)
+_SECONDS_TO_END = 120
 
 
 @dataclass
 class Plan:
     draft: StatusDraft
+    clock: Clock
     create: list[Object] = field(default_factory=list)
     delete: list[Object] = field(default_factory=list)
-    settled: bool = False
-    """Only an edit can change this job."""
 
     @property
     def status(self) -> Status:
@@ -51,125 +42,166 @@ class Plan:
 
 
 def decide(seen: Observed, config: Config) -> Plan:
-    plan = Plan(StatusDraft(seen.owner, seen.now))
+    clock = Clock(seen.now)
+    plan = Plan(StatusDraft(seen.owner, seen.now), clock)
     status = plan.status
     if status.phase == Phase.FAILED and plan.draft.edited:
         status.retries = 0
         plan.draft.restart(_EDITED)
     elif status.phase in _ENDED:
-        _free_pods(plan, seen)
+        _tidy_up(plan, seen)
     else:
         pinned = config.model_copy(update={"trainer_image": status.trainer_image or config.trainer_image})
         try:
-            _advance(plan, seen, _parse(seen.owner), pinned)
+            _advance(plan, seen, FineTuneJob.model_validate(seen.owner), pinned)
+        except ValidationError as error:
+            _cannot_read(plan, seen, error)
         except JobError as error:
-            plan.create, plan.delete = [], seen.jobs
-            plan.draft.fail(Failure.of(error))
-    plan.settled = status.phase in _ENDED and all(is_gone(pod, seen.now) for pod in seen.pods)
+            _give_up(plan, seen, error)
+    lifetime.keep_time(status, clock)
     return plan
 
 
 def refused(plan: Plan, kind: str, code: int, message: str) -> None:
     """The API server would not create a child."""
-    if code in (400, 422):
+    if code in (400, 422) and kind == "Job":
         cause = f"Kubernetes refuses what podTemplate and resources make of the {kind}: {message}"
         plan.draft.fail(Failure.because(Reason.INVALID_SPEC, cause))
     else:
-        _wait(plan.draft, JobError(Reason.CREATION_REFUSED, f"The {kind} cannot be created: {message}"))
+        foreign = ", and belongs to something else" * (code == 409)
+        plan.draft.wait(refusal(f"The {kind} cannot be created: {message}{foreign}"))
 
 
-def _parse(owner: Object) -> FineTuneJob:
-    try:
-        return FineTuneJob.model_validate(owner)
-    except ValidationError as error:
-        raise JobError(Reason.INVALID_SPEC, explain(error)) from None
+def _give_up(plan: Plan, seen: Observed, error: JobError) -> None:
+    plan.create, plan.delete = [], seen.jobs
+    plan.draft.fail(Failure.of(error))
 
 
-def _free_pods(plan: Plan, seen: Observed) -> None:
+def _cannot_read(plan: Plan, seen: Observed, error: ValidationError) -> None:
+    """The API server lets an unknown field through only if the CRD is newer than this operator. Pods run on."""
+    if any(fault["type"] == "extra_forbidden" for fault in error.errors()):
+        plan.draft.wait(JobError(Reason.OPERATOR_OUTDATED, explain(error)), scheduled=True)
+    else:
+        _give_up(plan, seen, JobError(Reason.INVALID_SPEC, explain(error)))
+
+
+def _tidy_up(plan: Plan, seen: Observed) -> None:
     """Pods that have ended stay for their logs. One that runs on, as with an injected container, holds its GPUs."""
-    since = datetime.fromisoformat(condition_of(seen.owner, "Finished")["lastTransitionTime"])
-    running = (pod for pod in seen.pods if not is_gone(pod, seen.now) and "deletionTimestamp" not in pod["metadata"])
-    if seen.now > since + _TIME_TO_END and any(running):
+    _absorb_last_words(plan, seen, plan.status.restarts if plan.status.phase == Phase.FAILED else None)
+    running = (pod for pod in seen.pods if not is_gone(pod, plan.clock) and "deletionTimestamp" not in pod["metadata"])
+    if lifetime.has_expired(seen.owner, plan.status, plan.clock):
+        plan.delete = [seen.owner]
+    elif any(running) and plan.clock.passed(
+        condition_of(seen.owner, "Finished")["lastTransitionTime"], _SECONDS_TO_END
+    ):
         plan.delete = seen.jobs
 
 
-def _advance(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> None:
-    draft, status = plan.draft, plan.status
-    if not seen.has_service:
-        plan.create.append(children.service(seen.owner))
-    current = next((child for child in seen.jobs if names.is_of_attempt(child, status.restarts)), None)
-    pods = sorted((pod for pod in seen.pods if names.is_of_attempt(pod, status.restarts)), key=index_of)
-    plan.delete = [child for child in seen.jobs if child is not current]
+def _absorb_last_words(plan: Plan, seen: Observed, attempt: int | None) -> bool:
+    """Of that attempt's pod 0, which tell the step at which it stopped."""
+    for pod in (*seen.pods, *seen.departed) if attempt is not None else ():
+        if names.attempt_of(pod) == attempt and index_of(pod) == 0 and (outcome := outcome_of(pod, "trainer")):
+            if progress := outcome.report.progress:
+                progress.eta_seconds = None
+            plan.draft.absorb(outcome.report)
+            return True
+    return False
 
-    outcome = outcome_of(pods[0], "trainer") if pods and index_of(pods[0]) == 0 else None
-    if report := outcome.report if outcome else seen.report:
-        draft.absorb(report)
+
+def _advance(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> None:
+    draft, status, run = plan.draft, plan.status, job.spec.run
+    plan.create = [child for child in children.fixtures(seen.owner, config) if child["kind"] not in seen.fixtures]
+    current = next((child for child in seen.jobs if names.attempt_of(child) == status.restarts), None)
+    pods = sorted((pod for pod in seen.pods if names.attempt_of(pod) == status.restarts), key=index_of)
+    crashed = [names.attempt_of(pod) for pod in seen.pods if is_worth_reading(pod, plan.clock) and pod not in pods]
+    kept = (status.restarts, max(crashed, default=None))
+    plan.delete = [child for child in seen.jobs if names.attempt_of(child) not in kept]
+
+    if not _absorb_last_words(plan, seen, status.restarts if current else status.restarts - 1) and seen.report:
+        draft.absorb(seen.report)
     if any(map(has_started, pods)):
         status.trainer_image = config.trainer_image
-    digest = children.spec_digest(job.spec, config)
     if status.artifact:
         draft.succeed(status.artifact.uri)
-    elif current and current["metadata"]["annotations"][names.DIGEST_ANNOTATION] != digest:
+        return
+    if run.suspend:
+        draft.suspend(ends_attempt=current is not None, freed=all(is_gone(pod, plan.clock) for pod in seen.pods))
+        return
+    draft.resume()
+    lifetime.check_deadline(status, run, plan.clock)
+    if current is None:
+        _begin_attempt(plan, seen, job, config, pods)
+    elif current["metadata"]["annotations"][names.DIGEST_ANNOTATION] != children.spec_digest(job.spec, config):
         draft.restart(_EDITED)  # Before a failure, which this edit may be the cure for.
-    elif cause := first_cause(current or {}, pods):
-        _end_attempt(draft, cause, job.spec.run.backoff_limit, seen.now)
-    elif current is None:
-        _begin_attempt(plan, seen, job, config)
     else:
-        _describe_attempt(draft, current, pods, seen.warnings)
+        _follow_attempt(plan, seen, run, current, pods)
 
 
-def _end_attempt(draft: StatusDraft, cause: Failure, backoff_limit: int, now: datetime) -> None:
-    status = draft.status
-    if cause.reason in _MOSTLY_IMMUTABLE:
-        message = f"{cause.message} To change an immutable field, delete the job and apply it again."
-        draft.fail(Failure(reason=cause.reason, message=message))
+def _follow_attempt(plan: Plan, seen: Observed, run: Run, job: Object, pods: list[Object]) -> None:
+    draft, cause = plan.draft, first_cause(job, pods)
+    if kueue.is_queued(job) and (pods or plan.status.holds("Scheduled")):
+        # Readmitting this Job would start a second gang under the first one's name.
+        _end_attempt(plan, cause if cause and cause.retry != Retry.FREE else _PREEMPTED, run)
+    elif cause:
+        _end_attempt(plan, cause, run)
+    elif kueue.has_moved(job, seen.owner):
+        draft.restart(_EDITED)
+    elif kueue.is_queued(job):
+        draft.wait(kueue.waiting(job))
+    elif cause := half_gang(job, pods, seen.warnings, plan.clock, run.stall_seconds):
+        _end_attempt(plan, cause, run)
+    else:
+        _describe_attempt(draft, job, pods, seen.warnings)
+
+
+def _end_attempt(plan: Plan, cause: Failure, run: Run) -> None:
+    draft, status = plan.draft, plan.status
+
+    def saying(more: str) -> Failure:
+        return Failure(reason=cause.reason, message=f"{cause.message} {more}")
+
+    if cause.retry == Retry.REAPPLY:
+        draft.fail(saying("To change an immutable field, delete the job and apply it again."))
     elif cause.retry == Retry.NEVER:
         draft.fail(cause)
     elif cause.retry == Retry.FREE:
         draft.restart(cause)
-    elif status.retries >= backoff_limit:
-        message = f"{cause.message} No retry is left (run.backoffLimit is {backoff_limit})."
-        draft.fail(Failure(reason=cause.reason, message=message))
+    elif cause.retry == Retry.RELEASE:
+        # Two half gangs that came back together would block each other again.
+        spread = zlib.crc32(f"{draft.uid}{status.restarts}".encode()) / 2**32
+        draft.restart(cause, plan.clock.stamp(min(run.stall_seconds, 300) * (0.5 + spread)))
+    elif status.retries >= run.backoff_limit:
+        draft.fail(saying(f"No retry is left (run.backoffLimit is {run.backoff_limit})."))
     else:
-        status.retry_at = timestamp(now + timedelta(seconds=min(10 * 3 ** min(status.retries, 4), 600)))
+        draft.restart(cause, plan.clock.stamp(min(10 * 3 ** min(status.retries, 4), 600)))
         status.retries += 1
-        draft.restart(cause)
 
 
-def _begin_attempt(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> None:
-    status = plan.status
-    if status.retry_at and timestamp(seen.now) < status.retry_at:
+def _begin_attempt(plan: Plan, seen: Observed, job: FineTuneJob, config: Config, pods: list[Object]) -> None:
+    draft, status = plan.draft, plan.status
+    if pods or status.holds("Scheduled"):
+        draft.restart(first_cause({}, pods) or Failure.because(Reason.INTERRUPTED, "The batch Job was deleted"))
         return
-    if not all(is_gone(pod, seen.now) for pod in seen.pods):
+    if draft.edited or (status.retry_at and plan.clock.passed(status.retry_at)):
+        status.retry_at = None
+    if status.retry_at or not all(is_gone(pod, plan.clock) for pod in seen.pods):
         return
-    status.retry_at = None
-    plan.create.append(children.batch_job(seen.owner, job, status.restarts, config))
-    _await_pods(plan.draft)
-
-
-def _await_pods(draft: StatusDraft, scheduled: bool = False) -> None:
-    if not scheduled:
-        draft.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the pods to be scheduled.")
-    if draft.status.phase != Phase.RESTARTING:  # Which keeps showing why it restarts.
-        draft.enter(Phase.PENDING, Milestone.PODS_PENDING, "Waiting for the pods to start.")
-
-
-def _wait(draft: StatusDraft, error: JobError, scheduled: bool = False) -> None:
-    if not scheduled:
-        draft.set("Scheduled", False, error.reason, error.message)
-    draft.enter(Phase.PENDING, error.reason, error.message)
+    plan.create.append(child := children.batch_job(seen.owner, job, status.restarts, config))
+    if kueue.is_queued(child):
+        draft.wait(kueue.waiting(child))
+    else:
+        draft.await_pods()
 
 
 def _describe_attempt(draft: StatusDraft, job: Object, pods: list[Object], warnings: list[Object]) -> None:
     nodes, progress = job["spec"]["completions"], draft.status.progress
-    scheduled = sum(condition_of(pod, "PodScheduled").get("status") == "True" for pod in pods) == nodes
+    scheduled = sum(map(is_scheduled, pods)) == nodes
     if scheduled:
         draft.set("Scheduled", True, Milestone.PODS_SCHEDULED, "Every pod has a node.")
     if error := obstacle(job, pods, warnings):
-        _wait(draft, error, scheduled)
+        draft.wait(error, scheduled)
     elif not scheduled or not all(map(has_started, pods)):
-        _await_pods(draft, scheduled)
+        draft.await_pods(scheduled)
     elif any(state_of(pod, "trainer", "waiting") is not None for pod in pods):
         draft.enter(Phase.STAGING, Milestone.STAGING, "Fetching and checking the data and the model.")
     elif progress and progress.step == progress.total_steps:

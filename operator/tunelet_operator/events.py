@@ -5,10 +5,10 @@ from datetime import datetime
 from tunelet_api.reasons import Milestone, Reason
 from tunelet_api.status import Status
 from tunelet_operator.children import reference
+from tunelet_operator.clock import timestamp
 from tunelet_operator.names import Object
-from tunelet_operator.status import timestamp
 
-_NORMAL = {*Milestone, Reason.SPEC_CHANGED}
+_NORMAL = {*Milestone, Reason.SPEC_CHANGED, Reason.QUEUED}
 
 
 def events_for(owner: Object, status: Status, now: datetime) -> list[Object]:

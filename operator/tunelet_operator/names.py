@@ -38,5 +38,19 @@ def labels(owner: Object, attempt: int | None = None) -> dict[str, str]:
     } | ({} if attempt is None else {ATTEMPT_LABEL: str(attempt)})
 
 
-def is_of_attempt(child: Object, attempt: int) -> bool:
-    return bool(child["metadata"]["labels"].get(ATTEMPT_LABEL) == str(attempt))
+def attempt_of(child: Object) -> int:
+    return int(child["metadata"]["labels"][ATTEMPT_LABEL])
+
+
+def owner_uid(child: Object) -> str | None:
+    """Anyone may copy a label, so a child is known by its controller. For a pod, which is only read, labels do."""
+    metadata, kind = child["metadata"], child["kind"]
+    labels = metadata.get("labels", {})
+    uid: str | None = labels.get(UID_LABEL)
+    if kind in ("Job", "Pod") and not labels.get(ATTEMPT_LABEL, "").isdecimal():
+        return None
+    if kind == "Pod":
+        return uid if metadata.get("annotations", {}).get(INDEX_ANNOTATION, "").isdecimal() else None
+    return (
+        uid if any(ref["uid"] == uid and ref.get("controller") for ref in metadata.get("ownerReferences", ())) else None
+    )

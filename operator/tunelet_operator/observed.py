@@ -14,13 +14,16 @@ from tunelet_operator.names import Object
 class Observed:
     owner: Object
     now: datetime
-    has_service: bool = False
+    fixtures: set[str] = field(default_factory=set)
+    """The kinds of `children.fixtures` that exist."""
     jobs: list[Object] = field(default_factory=list)
     pods: list[Object] = field(default_factory=list)
     report: Report | None = None
     """From the current attempt's pod 0, if it answered."""
     warnings: list[Object] = field(default_factory=list)
-    """Events about the current attempt's Job and pods, read only while a pod has not started."""
+    """Events about the Jobs and pods."""
+    departed: list[Object] = field(default_factory=list)
+    """The last pod 0 that was deleted, as it then was."""
 
 
 def index_of(pod: Object) -> int:
@@ -39,6 +42,10 @@ def container_statuses(pod: Object) -> list[Object]:
 def state_of(pod: Object, container: str, state: str) -> Object | None:
     """`state` is waiting, running or terminated."""
     return next((found["state"].get(state) for found in container_statuses(pod) if found["name"] == container), None)
+
+
+def is_scheduled(pod: Object) -> bool:
+    return condition_of(pod, "PodScheduled").get("status") == "True"
 
 
 def has_started(pod: Object) -> bool:

@@ -7,6 +7,7 @@ from tunelet_api.placement import PROGRAMS, variable
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT
 from tunelet_api.spec import FineTuneJob, Spec
+from tunelet_api.spec.site import GPU
 from tunelet_operator import names
 from tunelet_operator.config import Config
 from tunelet_operator.merge import merge_template
@@ -113,6 +114,21 @@ def _settle_resources(container: Object) -> None:
     container["env"].append({"name": variable("cpus"), "valueFrom": cpus})
 
 
+def _inform_stage(pod: Object) -> None:
+    """It warns of a model that will not fit. An init container shares the pod's GPUs, so these cost no quota."""
+    stage, trainer = (c for c in (*pod["initContainers"], *pod["containers"]) if c["name"] in ("stage", "trainer"))
+    memory = {"resourceFieldRef": {"containerName": "trainer", "resource": "limits.memory"}}
+    stage["env"].append({"name": variable("memory"), "valueFrom": memory})
+    if gpus := trainer["resources"].get("limits", {}).get(GPU):
+        stage["resources"]["limits"] = {GPU: gpus} | stage["resources"].get("limits", {})
+
+
+def _refuse_our_account(pod: Object, namespace: str, config: Config) -> None:
+    accounts = (pod.get("serviceAccountName"), pod.get("serviceAccount"))
+    if namespace == config.own_namespace and config.own_name in accounts:
+        raise JobError(Reason.INVALID_SPEC, "podTemplate may not name the operator's own service account")
+
+
 def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> Object:
     job_file = {"path": "job.json", "fieldRef": {"fieldPath": f"metadata.annotations['{names.JOB_ANNOTATION}']"}}
     ours: Object = {
@@ -143,6 +159,8 @@ def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) 
         for container in (*pod["spec"]["initContainers"], *pod["spec"]["containers"]):
             if container["name"] in _REQUESTS:
                 _settle_resources(container)
+        _inform_stage(pod["spec"])
+        _refuse_our_account(pod["spec"], owner["metadata"]["namespace"], config)
         # What the operator itself relies on.
         pod["metadata"]["labels"] = pod["metadata"].get("labels", {}) | names.labels(owner, attempt)
         pod["metadata"]["annotations"][names.JOB_ANNOTATION] = json.dumps(job.for_pods(), ensure_ascii=False)

@@ -6,86 +6,117 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import aiohttp
-from pydantic import ValidationError
-from yarl import URL
 
-from tunelet_api.report import STATUS_PORT, Report
-from tunelet_api.spec import KIND
+from tunelet_api.report import Report
 from tunelet_api.status import Phase
-from tunelet_operator import names
+from tunelet_operator import metrics, names
+from tunelet_operator.cache import Key
 from tunelet_operator.config import Config
-from tunelet_operator.decide import decide, refused
+from tunelet_operator.decide import Plan, decide, refused
 from tunelet_operator.events import events_for
 from tunelet_operator.kube import ApiError, Kube
+from tunelet_operator.mirror import Mirror
 from tunelet_operator.names import Object
-from tunelet_operator.observed import Observed, has_started, index_of, state_of
+from tunelet_operator.observed import Observed
+from tunelet_operator.reports import gather_report, serving
 
 log = logging.getLogger("tunelet")
 
-_MAX_REPORT_BYTES = 16384
+_WRITERS = 16
+_POLL_SECONDS, _POLLS_PER_SECOND = 3, 20
+_LONGEST_PAUSE_SECONDS = 60
+
+
+def _is_final(plan: Plan, owner: Object) -> bool:
+    """Whether it cannot be taken back. The watches run apart, so the cache may show an effect without its cause."""
+    before = owner.get("status", {})
+    fails = plan.status.phase == Phase.FAILED and before.get("phase") != Phase.FAILED
+    restarts_now = plan.status.restarts != before.get("restarts", 0)
+    follows_a_gang = plan.status.restarts and any(child["kind"] == "Job" for child in plan.create)
+    return bool(plan.delete or fails or restarts_now or follows_a_gang)
 
 
 class Reconciler:
-    def __init__(self, session: aiohttp.ClientSession, config: Config) -> None:
-        self._session, self._kube, self._config = session, Kube(session), config
+    def __init__(self, session: aiohttp.ClientSession, kube: Kube, mirror: Mirror, config: Config) -> None:
+        self._session, self._kube, self._mirror, self._cache, self._config = session, kube, mirror, mirror.cache, config
+        self._turn = asyncio.Semaphore(_WRITERS)
+        self._polled: set[Key] = set()
 
-    async def __call__(self, namespace: str, name: str) -> float | None:
-        """Seconds until the job is worth another look, or None when only an edit can change it."""
-        owner = await self._kube.get(KIND, namespace, name)
-        if owner is None or "deletionTimestamp" in owner["metadata"]:
+    async def __call__(self, key: Key) -> float | None:
+        """Seconds until the job is worth another look, or None when only a change in the cluster can make it so."""
+        self._polled.discard(key)
+        if (seen := self._observe(key, None)) is None:
             return None
-        seen = await self._observe(owner)
-        plan = decide(seen, self._config)
-        for job in plan.delete:
-            await self._kube.delete_job(job)
+        attempt = seen.owner.get("status", {}).get("restarts", 0)
+        if pods := serving(pod for pod in seen.pods if names.attempt_of(pod) == attempt):
+            self._polled.add(key)
+        report = await gather_report(self._session, pods)
+        async with self._turn:
+            with metrics.RECONCILE_SECONDS.time():
+                pause = await self._pass(key, report, fresh=False)
+        poll = max(_POLL_SECONDS, len(self._polled) / _POLLS_PER_SECOND)
+        return min(poll, poll if pause is None else pause) if pods else pause
+
+    def _observe(self, key: Key, report: Report | None) -> Observed | None:
+        cache = self._cache
+        if (owner := cache.owner(key)) is None or "deletionTimestamp" in owner["metadata"]:
+            return None
+        jobs, pods = cache.under(key, "Job"), cache.under(key, "Pod")
+        return Observed(
+            owner=owner,
+            now=datetime.now(UTC),
+            fixtures={kind for kind in ("Service", "NetworkPolicy") if cache.under(key, kind)},
+            jobs=jobs,
+            pods=pods,
+            report=report,
+            warnings=[e for child in (*jobs, *pods) for e in cache.under((key[0], child["metadata"]["uid"]), "Event")],
+            departed=cache.departed(key),
+        )
+
+    async def _pass(self, key: Key, report: Report | None, fresh: bool) -> float | None:
+        if (seen := self._observe(key, report)) is None:
+            return None
+        plan, owner = decide(seen, self._config), seen.owner
+        refusal = None
+        if fresh or not _is_final(plan, owner):
+            refusal = await self._apply(plan)
+            if fresh or refusal != 409:  # The name may be taken by our own child.
+                return await self._conclude(plan, owner, refusal)
+        await self._mirror.refresh(key, owner["metadata"]["name"])
+        return await self._pass(key, report, fresh=True)
+
+    async def _apply(self, plan: Plan) -> int | None:
+        """Gives the code with which a child was refused."""
+        for doomed in plan.delete:
+            await self._kube.delete(doomed)
+            self._cache.drop(doomed)
         for child in plan.create:
             try:
-                await self._kube.create(child)
+                self._cache.put(await self._kube.create(child))
             except ApiError as error:
                 if error.code not in (400, 403, 409, 422):
                     raise
                 refused(plan, child["kind"], error.code, str(error))
-                break
-        if plan.status.plain() != owner.get("status"):
-            await self._kube.write_status(owner, plan.status.plain())
-            for event in events_for(owner, plan.status, seen.now):
-                log.info("%s/%s: %s: %s", namespace, name, event["reason"], event["message"])
+                return error.code
+        return None
+
+    async def _conclude(self, plan: Plan, owner: Object, refusal: int | None) -> float | None:
+        before, status, clock = owner.get("status", {}), plan.status, plan.clock
+        if status.plain() != before:
+            self._cache.put(await self._kube.write_status(owner, status.plain()))
+            metrics.count_ending(before, status)
+            for event in events_for(owner, status, clock.now):
+                about = {"namespace": owner["metadata"]["namespace"], "job": owner["metadata"]["name"]}
+                log.info("%s", event["message"], extra={"about": about | {"reason": event["reason"]}})
                 with suppress(ApiError):  # The status has it all.
                     await self._kube.create(event)
-        if plan.settled:
-            return None
-        return 1 if plan.status.phase == Phase.RESTARTING else 3
-
-    async def _observe(self, owner: Object) -> Observed:
-        namespace, uid = owner["metadata"]["namespace"], owner["metadata"]["uid"]
-        selector = f"{names.UID_LABEL}={uid}"
-        services = await self._kube.find("Service", namespace, labelSelector=selector)
-        # Jobs before pods: whatever made a Job fail is then among the pods, unless it has been removed.
-        labelled = await self._kube.find("Job", namespace, labelSelector=selector)
-        jobs = [job for job in labelled if uid in (ref["uid"] for ref in job["metadata"].get("ownerReferences", ()))]
-        pods = await self._kube.find("Pod", namespace, labelSelector=selector)
-        pods = [pod for pod in pods if names.INDEX_ANNOTATION in pod["metadata"].get("annotations", ())]
-
-        attempt = owner.get("status", {}).get("restarts", 0)
-        gang = [pod for pod in pods if names.is_of_attempt(pod, attempt)]
-        short = [job for job in jobs if names.is_of_attempt(job, attempt) and len(gang) < job["spec"]["completions"]]
-        unstarted = [pod for pod in gang if pod["spec"].get("nodeName") and not has_started(pod)]
-        warnings = []
-        for child in (*short, *unstarted[:1]):
-            about = f"involvedObject.uid={child['metadata']['uid']},type=Warning"
-            warnings += await self._kube.find("Event", namespace, fieldSelector=about)
-        serving = {index_of(pod): pod for pod in gang if state_of(pod, "sidecar", "running")}
-        reports = dict(zip(serving, await asyncio.gather(*map(self._report, serving.values())), strict=True))
-        if report := reports.get(0):  # It speaks for all, but cannot know that another pod's uploads fail.
-            troubles = (other.storage_trouble for other in reports.values() if other)
-            report.storage_trouble = next(filter(None, troubles), None)
-        return Observed(owner, datetime.now(UTC), bool(services), jobs, pods, report, warnings)
-
-    async def _report(self, pod: Object) -> Report | None:
-        """A pod that does not answer costs the live figures only: its outcome comes as a termination message."""
-        with suppress(aiohttp.ClientError, TimeoutError, ValidationError, KeyError):
-            url = URL.build(scheme="http", host=pod["status"]["podIP"], port=STATUS_PORT, path="/status")
-            async with self._session.get(url, allow_redirects=False, timeout=aiohttp.ClientTimeout(2)) as reply:
-                if (reply.content_length or _MAX_REPORT_BYTES) < _MAX_REPORT_BYTES:
-                    return Report.model_validate_json(await reply.read())
-        return None
+        # The Job of an attempt that has ended is the next pass's to delete.
+        if status.restarts != before.get("restarts", 0) or (
+            status.holds("Finished") and status.phase != before.get("phase")
+        ):
+            return 0
+        pauses = [(clock.alarm - clock.now).total_seconds()] if clock.alarm else []
+        if refusal:  # Nothing tells us when a quota or a policy has changed.
+            waited = clock.since(status.active_since or clock.stamp())
+            pauses.append(min(_POLL_SECONDS + waited / 10, _LONGEST_PAUSE_SECONDS))
+        return min(pauses, default=None)

@@ -2,14 +2,11 @@
 
 from datetime import datetime
 
-from tunelet_api.reasons import Milestone
+from tunelet_api.reasons import JobError, Milestone
 from tunelet_api.report import Facts, Failure, Report
 from tunelet_api.status import Condition, ConditionType, Phase, Status
+from tunelet_operator.clock import timestamp
 from tunelet_operator.names import Object
-
-
-def timestamp(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def duration(seconds: int) -> str:
@@ -26,6 +23,7 @@ class StatusDraft:
     def __init__(self, owner: Object, now: datetime) -> None:
         self.status = Status.model_validate(owner.get("status", {}))
         self._generation, self._now = owner["metadata"]["generation"], timestamp(now)
+        self.uid = owner["metadata"]["uid"]
         self.edited = self.status.observed_generation != self._generation
         self.status.observed_generation = self._generation
         for condition in self.status.conditions:
@@ -52,6 +50,17 @@ class StatusDraft:
             progress.eta_seconds = None
         self.status.eta = duration(progress.eta_seconds) if progress and progress.eta_seconds else None
 
+    def wait(self, error: JobError, scheduled: bool = False) -> None:
+        if not scheduled:
+            self.set("Scheduled", False, error.reason, error.message)
+        self.enter(Phase.PENDING, error.reason, error.message)
+
+    def await_pods(self, scheduled: bool = False) -> None:
+        if not scheduled:
+            self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the pods to be scheduled.")
+        if self.status.phase != Phase.RESTARTING:  # Which keeps showing why it restarts.
+            self.enter(Phase.PENDING, Milestone.PODS_PENDING, "Waiting for the pods to start.")
+
     def absorb(self, report: Report) -> None:
         status = self.status
         for name in Facts.model_fields:
@@ -75,8 +84,25 @@ class StatusDraft:
         for kind in ("Failed", "Finished"):
             self.set(kind, True, failure.reason, failure.message)
 
-    def restart(self, failure: Failure) -> None:
+    def suspend(self, ends_attempt: bool, freed: bool) -> None:
+        """`Suspended` turns true only once the pods are gone, so that it is worth waiting for."""
+        self.status.restarts += ends_attempt
+        self.status.retry_at = None
+        reason, message = Milestone.SUSPENDING, "Storing a checkpoint and freeing the pods."
+        if done := freed and not ends_attempt:
+            reason, message = Milestone.SUSPENDED, "Set run.suspend to false to go on."
+        self.set("Suspended", done, reason, message)
+        self.set("Scheduled", False, reason, message)
+        self.enter(Phase.SUSPENDED, reason, message)
+
+    def resume(self) -> None:
+        if self.status.phase == Phase.SUSPENDED:
+            self.set("Suspended", False, Milestone.RESUMED, "The job goes on.")
+            self.enter(Phase.PENDING, Milestone.RESUMED, "The job goes on.")
+
+    def restart(self, failure: Failure, not_before: str | None = None) -> None:
         self.status.restarts += 1
+        self.status.retry_at = not_before
         self.status.conditions = [c for c in self.status.conditions if c.type not in ("Failed", "Finished")]
         self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the next attempt's pods.")
         self.enter(Phase.RESTARTING, failure.reason, failure.message)

@@ -46,10 +46,7 @@ def test_apply_takes_every_example_that_is_for_a_cluster(site, example):
 
 def test_only_what_leaves_the_result_alone_can_be_edited(site, start):
     job = start(training={"warmupSteps": 2}, resources={"requests": {"cpu": 4000}})
-
-    def edit(**spec):
-        site.client.kubectl("patch", "ftj", job.name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
-
+    edit = job.edit
     edit(training={"microBatchTokens": 64}, data={"packing": False}, checkpoint={"keep": 1})
     edit(parallel={"strategy": "deepspeed", "deepspeed": {"config": {"zero_optimization": {"overlap_comm": True}}}})
     for section, field, value in [
@@ -69,7 +66,9 @@ def test_explain_is_a_manual(site):
     assert "Examples per optimizer step" in site.client.kubectl("explain", "ftj.spec.training.globalBatchSize")
 
 
-@pytest.mark.parametrize("action", ["get secrets", "create pods", "update finetunejobs", "delete services"])
+@pytest.mark.parametrize(
+    "action", ["get secrets", "create pods", "update finetunejobs", "delete services", "patch jobs"]
+)
 def test_the_operator_has_no_right_that_it_does_not_use(site, action):
     account = "--as=system:serviceaccount:tunelet-test:tunelet-test-operator"
     with site.client.start("kubectl", "auth", "can-i", *action.split(), account) as asked:

@@ -1,40 +1,16 @@
 import hashlib
 import json
-from types import SimpleNamespace
+import re
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from devcluster.installation import ACCESS_KEY, SECRET_KEY
-from tests.kit import gang, results, tiny
+from tests.kit import gang, local, results, tiny
+from tests.kit.manifests import LONG, STEPS
 from tests.kit.parts import until
 
 pytestmark = pytest.mark.cluster
-
-STEPS = 900
-# At a high rate the random model is chaotic, and over so many steps turns a rounding into any difference.
-LONG = {
-    "training": {"maxSteps": STEPS, "globalBatchSize": 8, "learningRate": 5e-5},
-    "checkpoint": {"everySteps": 250},
-    "parallel": {"nodes": 2},
-}
-
-
-@pytest.fixture(scope="module")
-def undisturbed(site, start, tmp_path_factory):
-    # An awkward name, and a user id that the image does not know.
-    job = start(
-        name="2-nodes.v1." + "long-" * 14 + "name",
-        podTemplate={"spec": {"securityContext": {"runAsUser": 12345}}},
-        **LONG,
-    )
-    with site.client.start("kubectl", "get", "ftj", job.name, "--watch") as watch:
-        try:
-            job.finish()
-        finally:
-            watch.terminate()
-        table = watch.communicate()[0]
-    final = site.pull(f"{job.output}/final", tmp_path_factory.mktemp("undisturbed") / "final")
-    return SimpleNamespace(job=job, table=table, final=final)
 
 
 def test_watching_shows_step_and_loss_moving(undisturbed):
@@ -69,52 +45,38 @@ def test_credentials_reach_neither_logs_nor_status_nor_artifacts(site, undisturb
     job = undisturbed.job
     logs = site.client.kubectl("logs", job.selector, "--all-containers", "--tail=-1")
     assert f"step {STEPS}/{STEPS}" in logs
-    logs += site.client.kubectl("logs", "deployment/tunelet-test-operator")
+    logs += site.client.kubectl("logs", site.client.acting_operator())
     files = "".join(path.read_text(errors="replace") for path in undisturbed.final.iterdir())
     everything = logs + json.dumps(job.status()) + files
     assert ACCESS_KEY not in everything
     assert SECRET_KEY not in everything
 
 
-def test_deleting_a_pod_in_mid_run_ends_in_the_same_adapter(site, start, undisturbed, tmp_path):
-    job = start(**LONG, run={"backoffLimit": 0})
-    job.await_training()
-    site.client.kubectl("delete", "pod", job.children()[1]["metadata"]["name"], "--wait=false")
-    status = job.finish()
-
-    assert 0 < status["resumedFromStep"] < STEPS
-    assert (status["restarts"], status["retries"]) == (1, 0)
-    final = site.pull(f"{job.output}/final", tmp_path / "final")
-    results.assert_same_adapter(results.tensors(final), results.tensors(undisturbed.final))
-    assert [line["step"] for line in results.metrics(final)] == list(range(1, STEPS + 1))
-    assert any("was deleted" in event["message"] for event in job.events())
+def test_prometheus_can_scrape_the_training(undisturbed):
+    samples = {s.name: s for family in text_string_to_metric_families(undisturbed.scraped) for s in family.samples}
+    step, loss = (samples[f"tunelet_training_{name}"] for name in ("step", "loss"))
+    assert loss.value == pytest.approx(results.metrics(undisturbed.final)[int(step.value) - 1]["loss"], rel=1e-3)
+    assert step.labels == {"finetunejob": undisturbed.job.name}
 
 
-def test_a_killed_worker_costs_a_retry_and_an_edit_none(site, start, undisturbed, tmp_path):
-    job = start(**LONG | {"checkpoint": {"everySteps": 20}})
-    until(lambda: job.status().get("checkpoint"), "a checkpoint", pause=1)
-    kill_the_worker = (
-        "import os, pathlib\n"
-        "for path in pathlib.Path('/proc').glob('[0-9]*/cmdline'):\n"
-        "    if path.read_bytes().endswith(b'tunelet_trainer.worker\\0'): os.kill(int(path.parent.name), 9)"
-    )
-    site.client.kubectl("exec", job.children()[1]["metadata"]["name"], "--", "python", "-c", kill_the_worker)
-    assert "Rank 1 was killed by SIGKILL" in job.await_reason("Running", "Crashed")["message"]
-    job.await_reason("Running", "Staging")
-    site.client.kubectl("patch", "ftj", job.name, "--type=merge", '--patch={"spec": {"parallel": {"nodes": 1}}}')
-    status = job.finish()
+def test_the_commands_follow_a_job_and_fetch_its_result(site, undisturbed, tmp_path):
+    job, watched = undisturbed.job, undisturbed.watched
+    assert re.search(rf"^Training: step \d+ of {STEPS} .*, loss \d", watched, re.MULTILINE), watched
+    assert all(part in watched for part in ("Succeeded", "(100%)", "█", "tunelet pull"))
+    log = job.tunelet("logs").stdout
+    assert log.index("23 rows") < log.index(f"step 1/{STEPS}") < log.index("Published") < log.index(f"step {STEPS}/")
 
-    assert (status["restarts"], status["retries"], len(job.children())) == (2, 1, 1)
-    assert status["resumedFromStep"] > 0
-    final = site.pull(f"{job.output}/final", tmp_path / "final")
-    results.assert_same_adapter(results.tensors(final), results.tensors(undisturbed.final))
+    job.tunelet("pull", tmp_path / "pulled", f"--endpoint={site.endpoint}")  # With the keys of the job's Secret.
+    results.assert_whole(tmp_path / "pulled")
+    assert (tmp_path / "pulled/manifest.json").read_bytes() == (undisturbed.final / "manifest.json").read_bytes()
+    assert "not found" in local.tunelet("status", "absent", env=site.client.environment, code=1).stderr
 
 
 def test_deleting_a_job_removes_its_children_and_applying_it_again_returns_the_result(site, start, undisturbed):
     first = undisturbed.job
     artifact = first.status()["artifact"]
     first.delete()
-    until(lambda: not first.children("pods,jobs,services"), "the children to go", pause=1)
+    until(lambda: not first.children("pods,jobs,services,networkpolicies"), "the children to go", pause=1)
     again = start(**LONG, output={"uri": first.output})
     assert again.finish()["artifact"] == artifact
 

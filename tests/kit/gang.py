@@ -61,7 +61,9 @@ def staged(folder, model, data, /, **sections):
 def forks():
     programs = ["tunelet_trainer.worker", *(f"tunelet_sidecar.{name}" for name in ("stage", "sidecar", "export"))]
     models = [f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES]
-    multiprocessing.set_forkserver_preload([*programs, "deepspeed", "bitsandbytes", "pytest", *models])
+    # With a GPU, importing these two starts CUDA, which no fork survives.
+    slow = [] if shutil.which("nvidia-smi") else ["deepspeed", "bitsandbytes"]
+    multiprocessing.set_forkserver_preload([*programs, *slow, "pytest", *models])
     return multiprocessing.get_context("forkserver")
 
 

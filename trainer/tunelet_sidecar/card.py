@@ -3,12 +3,24 @@
 import json
 import shlex
 
-from tunelet_api.spec import FineTuneJob, Spec
+from tunelet_api.spec import FineTuneJob, Quantization, Spec
 from tunelet_trainer.workdir import Staged
 
 PLOT = "loss.svg"
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def quantization_options(settings: Quantization, dtype: str | None) -> dict[str, object]:
+    """For a `BitsAndBytesConfig` that gives the base that the adapter learned on."""
+    if settings.bits == 8:
+        return {"load_in_8bit": True, "llm_int8_threshold": 0.0}
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": settings.type,
+        "bnb_4bit_use_double_quant": settings.double_quant,
+        "bnb_4bit_compute_dtype": settings.compute_dtype or dtype or "bfloat16",
+    }
 
 
 def _base(spec: Spec, staged: Staged, dtype: str | None) -> list[str]:
@@ -17,14 +29,7 @@ def _base(spec: Spec, staged: Staged, dtype: str | None) -> list[str]:
     arguments += [f"dtype={dtype!r}"] if dtype else []
     lines = []
     if settings := spec.model.quantization:
-        options: dict[str, object] = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
-        if settings.bits == 4:
-            options = {
-                "load_in_4bit": True,
-                "bnb_4bit_quant_type": settings.type,
-                "bnb_4bit_use_double_quant": settings.double_quant,
-                "bnb_4bit_compute_dtype": settings.compute_dtype or dtype or "bfloat16",
-            }
+        options = quantization_options(settings, dtype)
         lines = [f"quantization = BitsAndBytesConfig({', '.join(f'{k}={v!r}' for k, v in options.items())})"]
         arguments.append("quantization_config=quantization")
     elsewhere = "  # Download it, and name its folder." * ("://" in staged.model_name)

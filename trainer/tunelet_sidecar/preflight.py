@@ -5,17 +5,47 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from tunelet_api.placement import Placement
+from tunelet_api.report import DataCounts
 from tunelet_api.spec import Spec
 from tunelet_sidecar.inputs import Inputs
 from tunelet_sidecar.merge import refuse_if_quantized
 from tunelet_sidecar.starting_point import adapter_values, projection_values
+from tunelet_trainer.data.examples import open_examples
+from tunelet_trainer.memory.plan import Node, Plan
+from tunelet_trainer.memory.sizes import sizes_of
 from tunelet_trainer.model.base import outline
 from tunelet_trainer.model.experts import fused_experts
 from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.process import log
+from tunelet_trainer.workdir import WorkDir
 
 
-def preflight(spec: Spec, model_dir: Path, inputs: Inputs, prefix_width: int | None, first_values: Path) -> list[str]:
-    """Writes what `initFrom` gives to `first_values`, and returns the job's notices."""
+def this_node(spec: Spec, placement: Placement) -> Node:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = gpus and max(1, gpus // (spec.parallel.nodes if placement.shared_host else 1))
+    on_gpus = gpus or (spec.resources.gpus and not placement.shared_host)
+    size = torch.cuda.get_device_properties(0).total_memory if gpus else None
+    processes = spec.parallel.processes_per_node or gpus or (spec.resources.gpus if on_gpus else 1)
+    return Node("cuda" if on_gpus else "cpu", processes, placement.memory, size)
+
+
+def make_plan(work: WorkDir, learner: Learner, counts: DataCounts, node: Node) -> Plan:
+    return Plan(work.job.spec, sizes_of(learner), open_examples(work, counts)[0], node)
+
+
+def memory_warnings(work: WorkDir, learner: Learner, counts: DataCounts) -> list[str]:
+    try:
+        return make_plan(work, learner, counts, this_node(work.job.spec, work.placement)).warnings()
+    except Exception as error:  # It is advice, and no model that trains may fail for it.
+        log.warning("The memory that this model needs cannot be told: %r", error)
+        return []
+
+
+def preflight(
+    spec: Spec, model_dir: Path, inputs: Inputs, prefix_width: int | None, first_values: Path
+) -> tuple[Learner, list[str]]:
+    """Writes what `initFrom` gives to `first_values`. Gives the learner, and the job's notices."""
     learner = Learner(outline(model_dir, spec), spec, prefix_width)
     if spec.output.merged:
         refuse_if_quantized(learner.model, spec.model.uri)
@@ -31,7 +61,7 @@ def preflight(spec: Spec, model_dir: Path, inputs: Inputs, prefix_width: int | N
         notices.append(
             "The adapter goes on from lora.initFrom, but the projection starts afresh: see graphPrefix.initFrom"
         )
-    return notices
+    return learner, notices
 
 
 def _frozen_values(module: torch.nn.Module) -> int:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT, Failure, Report
-from tunelet_api.stored import CHECKPOINTS, parse_metrics
+from tunelet_api.stored import CHECKPOINTS, STACKS, parse_metrics
 from tunelet_sidecar import claim
 from tunelet_sidecar.output import Output
 from tunelet_sidecar.prune import kept_steps
@@ -51,6 +51,10 @@ class Sidecar:
             if not self._work.waiting_checkpoints():
                 self._stop.wait(_POLL_SECONDS)
         self._stop.wait()
+        if self._work.stacks.exists():  # The log goes with the pod.
+            name = f"{STACKS}/attempt-{self._work.placement.attempt}-pod-{self._work.placement.node}.txt"
+            with suppress(JobError):
+                self._output.store.write(name, self._work.stacks.read_bytes())
         tracking.close()  # After the last checkpoint, and while the claim is still held.
         if self._publisher and not self._work.staged.resume_step and not self._work.outbox.exists():
             # Nothing was stored, so a corrected manifest may use the same output.

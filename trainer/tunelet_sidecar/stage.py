@@ -85,10 +85,11 @@ def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | N
     tokenization.tokenizer.save_pretrained(work.tokenizer)
     notices = findings.notices
     # The other pods would only find the same.
-    if (leads and _may_not_fit_the_model(spec)) or inputs.adapter or inputs.projection:
-        from tunelet_sidecar.preflight import preflight  # Seconds of import, which bad data need not wait for.
+    if (leads and (earlier is None or _may_not_fit_the_model(spec))) or inputs.adapter or inputs.projection:
+        from tunelet_sidecar import preflight  # Seconds of import, which bad data need not wait for.
 
-        notices += preflight(spec, model.folder, inputs, findings.prefix_width, work.first_values)
+        learner, found = preflight.preflight(spec, model.folder, inputs, findings.prefix_width, work.first_values)
+        notices = [*preflight.memory_warnings(work, learner, findings.counts), *notices, *found]
     if leads:
         _log_findings(findings.counts, notices)
     model = fetch_model(spec, work.inputs, model.revision, weights=True)
@@ -108,7 +109,7 @@ def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | N
 
 
 def _may_not_fit_the_model(spec: Spec) -> bool:
-    """The defaults fit every model that loads, and a job that has them starts sooner without the check."""
+    """The defaults fit every model that loads, and a job that has them resumes sooner without the check."""
     return spec.lora != Lora() or spec.loads_by_layer or spec.model.attention != "auto" or spec.output.merged
 
 

@@ -14,6 +14,7 @@ from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure
 from tunelet_trainer.process import finish, start_logging
 from tunelet_trainer.stopping import is_orphan, on_stop
+from tunelet_trainer.watchdog import Watchdog
 from tunelet_trainer.workdir import WorkDir
 
 _POLL_SECONDS = 0.1
@@ -26,8 +27,10 @@ def _train(work: WorkDir, stop: threading.Event) -> int:
     torchrun = subprocess.Popen(
         [sys.executable, "-m", "tunelet_trainer.torchrun"], env=_QUIET_AND_OFFLINE | dict(os.environ)
     )
-    ended = False
+    ended, watchdog = False, Watchdog(work)
     while torchrun.poll() is None:
+        if watchdog.check():
+            return 1  # torchrun would wait for ever for a worker that not even SIGKILL reaches.
         if stop.is_set():
             work.stop_file.touch()
         nothing_to_save = stop.is_set() and not work.training_file.exists()

@@ -6,7 +6,7 @@ import time
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import METRICS, StepMetrics, best_of, parse_metrics, step_name
-from tunelet_trainer import checkpoint
+from tunelet_trainer import checkpoint, watchdog
 from tunelet_trainer.data.batches import step_examples, steps_per_epoch
 from tunelet_trainer.data.examples import open_examples
 from tunelet_trainer.metrics import Recorder
@@ -56,10 +56,9 @@ class Trainer:
                 return
 
     def _announce(self, trainable: int) -> None:
-        parallel, learner = self.spec.parallel, self.stepper.learner
-        layout = f"ZeRO-{parallel.zero_stage}" if parallel.zero_stage else parallel.strategy
-        layout += f", expertParallel {parallel.expert_parallel}" * (parallel.expert_parallel > 1)
-        layout += f", world size {self.gang.size}, {learner.device.type}, {str(learner.dtype).removeprefix('torch.')}"
+        learner = self.stepper.learner
+        precision = str(learner.dtype).removeprefix("torch.")
+        layout = f"{self.spec.parallel.name}, world size {self.gang.size}, {learner.device.type}, {precision}"
         examples = f"{len(self.examples):,} examples" + (
             f", {len(self.validation):,} to validate" if self.validation else ""
         )
@@ -102,6 +101,7 @@ class Trainer:
         work, staged = self.work, self.work.staged
         if supersedes and self.gang.leads_pod:
             shutil.rmtree(work.held, ignore_errors=True)
+        watchdog.beat()
         with talking_to_peers():
             checkpoint.save(self.stepper.state(), work.saving)
         if self.gang.rank == 0:

@@ -3,10 +3,11 @@
 import resource
 import sys
 from collections import deque
+from itertools import accumulate
 
 import torch
 
-from tunelet_api.report import Progress, Report
+from tunelet_api.report import Progress, Report, loss_curve
 from tunelet_api.stored import StepMetrics, best_of
 from tunelet_trainer.process import log
 from tunelet_trainer.workdir import WorkDir, write
@@ -28,6 +29,7 @@ class Recorder:
     def __init__(self, work: WorkDir, trainable_parameters: int, history: list[StepMetrics]) -> None:
         self._work, self._trainable = work, trainable_parameters
         self._recent: deque[StepMetrics] = deque(maxlen=20)
+        self._loss_sums = [0, *accumulate(line.loss for line in history)]
         self._evaluated = [line for line in history if line.eval_loss is not None]
         work.metrics.write_text("".join(map(_line, history)), encoding="utf-8")
         self._publish(Progress.after(history, work.staged.total_steps))
@@ -40,6 +42,8 @@ class Recorder:
         if metrics.eval_loss is not None:  # Only the best and the last are shown.
             self._evaluated = [best_of(self._evaluated) or metrics, metrics]
         progress = Progress.after([*self._evaluated, metrics], total)
+        self._loss_sums.append(self._loss_sums[-1] + metrics.loss)
+        progress.loss_curve = loss_curve(self._loss_sums)
         progress.tokens_per_second = round(sum(step.tokens for step in self._recent) / seconds)
         progress.eta_seconds = round((total - metrics.step) * seconds / len(self._recent))
         progress.peak_memory_bytes = _peak_memory()

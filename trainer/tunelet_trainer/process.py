@@ -23,8 +23,15 @@ def do_without_bitsandbytes() -> None:
     sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]
 
 
+def _disk_is_full(error: BaseException | None) -> bool:
+    """By its words, since torch's checkpoints and safetensors pass on nothing else of it."""
+    return error is not None and ("No space left on device" in str(error) or _disk_is_full(error.__cause__))
+
+
 def failure_of(error: BaseException, where: str) -> Failure:
     """Only an error whose cause is unknown has its traceback logged."""
+    if not isinstance(error, JobError) and _disk_is_full(error):
+        error = JobError(Reason.OUT_OF_DISK, f"{where} found no space left on its disk")
     if not isinstance(error, JobError):
         log.error("%s crashed", where, exc_info=error)
         error = JobError(Reason.CRASHED, f"{where} raised {type(error).__name__}: {error}")

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tunelet_trainer import checkpoint
-from tunelet_trainer.data.batches import share_out
+from tunelet_api.reasons import JobError, Reason
+from tunelet_trainer import checkpoint, watchdog
+from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, share_out
 from tunelet_trainer.data.chat import Example
 from tunelet_trainer.data.examples import Examples
 from tunelet_trainer.evaluation import evaluate
@@ -28,7 +29,6 @@ from tunelet_trainer.span import Span
 from tunelet_trainer.workdir import WorkDir
 
 _STRATEGIES: dict[str, Callable[[Filling, Gang], Strategy]] = {"ddp": ddp, "deepspeed": Zero, "fsdp": fsdp}
-_MICRO_BATCH_TOKENS = {"cuda": 4096, "cpu": 512}
 
 
 def build(work: WorkDir, gang: Gang) -> tuple[Learner, Strategy]:
@@ -48,12 +48,16 @@ class Stepper:
         if self._packed and gang.anyone(not packing_is_safe(self.learner.model, self._probe))[0]:
             log.warning("This model would mix packed examples, so they are padded instead")
             self._packed = False
-        if work.staged.resume_step:
+        # They could differ if a Job were suspended and resumed behind the operator's back.
+        if gang.anyone(gang.add_up(torch.tensor(step := work.staged.resume_step)).item() != step * gang.size)[0]:
+            raise JobError(Reason.INTERRUPTED, "The pods were about to start from different steps")
+        if step:
+            watchdog.beat()
             checkpoint.load(self._strategy.state(), work.resume)
             gang.anyone(False)  # Once all have read them, the shards make room for the next checkpoint's.
             for shard in work.resume.glob("*.distcp") if gang.leads_pod else ():
                 shard.unlink()
-        self._strategy.resume_at(work.staged.resume_step)
+        self._strategy.resume_at(step)
 
     def _probe(self, examples: list[Example]) -> None:
         """A divided model has no backward pass outside a step, so this is one that changes no weight."""
@@ -63,11 +67,12 @@ class Stepper:
                 span.values.zero_()
 
     def _deal(self, examples: list[Example]) -> list[list[Example]]:
-        budget = self._training.micro_batch_tokens or _MICRO_BATCH_TOKENS[self._gang.device.type]
+        budget = self._training.micro_batch_tokens or MICRO_BATCH_TOKENS[self._gang.device.type]
         plans = share_out([len(example) for example in examples], self._gang.size, budget, self._packed)
         return [[examples[position] for position in positions] for positions in plans[self._gang.rank]]
 
     def _score(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
+        watchdog.beat()
         return self._strategy.forward(collate(examples, self._packed, self._prefix_width, self._gang.device))
 
     def _learn(self, micro_batches: list[list[Example]], tokens: int, rate: float, seed: int) -> tuple[float, float]:

@@ -32,7 +32,7 @@ def _run(work: WorkDir) -> None:
     placement, parallel = work.placement, work.job.spec.parallel
     # The count comes from the driver's tools, and is above 0 also where the driver is too old for torch.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not gpus and not placement.shared_host and float(work.job.spec.resources.limits.get("nvidia.com/gpu", 0)):
+    if not gpus and not placement.shared_host and work.job.spec.resources.gpus:
         raise JobError(Reason.GPU_UNUSABLE, f"The pod was given a GPU that torch {torch.__version__} cannot use")
     if gpus and placement.shared_host:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))

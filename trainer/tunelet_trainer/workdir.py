@@ -72,6 +72,8 @@ class WorkDir:
         self.held = root / "held"
         self.outbox = root / "outbox"
         self.stop_file = root / "stop"
+        self.pulses = root / "pulses"
+        self.stacks = root / "stacks.txt"
         # Written by the sidecar, after a first version by stage.
         self.storage_file = root / "storage.json"
         self.scratch = root / "scratch"

@@ -5,6 +5,7 @@ import os
 import torch
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_trainer import watchdog
 from tunelet_trainer.loop import Trainer
 from tunelet_trainer.parallel.gang import Gang, is_lost_contact, peer_lost
 from tunelet_trainer.process import do_without_bitsandbytes, failure_of, start_logging
@@ -22,11 +23,16 @@ def main() -> None:
         stored_quantized = b"quantization_config" in (work.staged.model_dir / "config.json").read_bytes()
         if not (work.job.spec.model.quantization or stored_quantized):
             do_without_bitsandbytes()
-        gang = Gang(int(os.environ["LOCAL_RANK"]), work.job.spec.parallel.expert_parallel)
+        watchdog.enlist(work, int(os.environ["RANK"]))
+        spec = work.job.spec
+        gang = Gang(int(os.environ["LOCAL_RANK"]), spec.parallel.expert_parallel, spec.run.stall_seconds)
         Trainer(work, gang).run()
         gang.leave()
+        watchdog.leave()
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        if isinstance(error, torch.OutOfMemoryError):
+            error = JobError(Reason.GPU_OUT_OF_MEMORY, f"{name}: {str(error)[:300]}")
+        elif isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error):
             error = JobError(Reason.OUT_OF_MEMORY, f"{name} ran out of memory: {str(error)[:300]}")
         elif is_lost_contact(error):
             error = peer_lost(error)

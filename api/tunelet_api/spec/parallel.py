@@ -63,5 +63,10 @@ class Parallel(Section):
         return (self.deepspeed or DeepSpeed()).stage if self.strategy == "deepspeed" else 0
 
     @property
+    def name(self) -> str:
+        strategy = f"ZeRO-{self.zero_stage}" if self.zero_stage else self.strategy
+        return strategy + f", expertParallel {self.expert_parallel}" * (self.expert_parallel > 1)
+
+    @property
     def divides_weights(self) -> bool:
         return self.strategy == "fsdp" or self.zero_stage == 3 or self.expert_parallel > 1

@@ -5,7 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 from tunelet_api.schema import Section
-from tunelet_api.spec.values import STORES, Count, Name, Quantities, Uri, Whole, readable
+from tunelet_api.spec.values import STORES, Count, Name, Quantities, Uri, Whole, amount, readable
+
+GPU = "nvidia.com/gpu"
 
 
 class Output(Section):
@@ -42,9 +44,28 @@ class Resources(Section):
     limits: Quantities = {}
     """Upper bounds, and GPUs as `nvidia.com/gpu`. The thread count follows the CPU limit, else the request."""
 
+    @property
+    def gpus(self) -> int:
+        return amount(self.limits.get(GPU, 0))
+
 
 class Run(Section):
     backoff_limit: Whole = 3
     """Retries after a crash. Evictions use none, and an error in the job's own input is never retried."""
     grace_period_seconds: Count = 110
     """Time that a stopped pod has to finish its step and store a checkpoint. Spot nodes give 120."""
+    # These have no default in the CRD. An upgrade replaces the CRD first, and the operator that is still running would
+    # fail every job for a field that it does not know.
+    suspend: bool | None = None
+    """Store a checkpoint and free the pods. The job goes on when this is false again. Default: false."""
+    stall_timeout_seconds: Count | None = None
+    """Restart when no process of a pod has got on for this long, and free the nodes of a gang that has been incomplete
+    for this long. Default: 1800."""
+    active_deadline_seconds: Count | None = None
+    """Store a checkpoint and fail after this long, over all attempts. Time spent suspended or queued does not count."""
+    ttl_seconds_after_finished: Whole | None = None
+    """Delete the job, but not its output, this long after it has succeeded or failed."""
+
+    @property
+    def stall_seconds(self) -> int:
+        return self.stall_timeout_seconds or 1800

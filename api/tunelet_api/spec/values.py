@@ -1,5 +1,6 @@
 """The kinds of value, and of rule, that several sections share."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema
@@ -22,6 +23,17 @@ FreeForm = Annotated[dict[str, Any], WithJsonSchema({"type": "object", **_ANYTHI
 
 _SOURCES = ("hf://", "s3://", "pvc://")
 STORES = ("s3://", "pvc://")
+
+
+def amount(quantity: str | float) -> int:
+    """Of a Kubernetes quantity, such as 80Gi."""
+    if not (match := re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?|[KMGTPE]i|[mkMGTPE]|)", str(quantity))):
+        raise ValueError(f"{quantity!r} is no quantity such as 80Gi")
+    number, unit = match.groups()
+    if unit[-1:].isdigit() or not unit:
+        return round(float(number + unit))
+    power = "m.KMGTPE".index(unit[0].replace("k", "K")) - 1
+    return round(float(number) * pow(1024.0 if unit.endswith("i") else 1000.0, power))
 
 
 def _has_scheme(uri: str | None, schemes: tuple[str, ...]) -> bool:

@@ -1,6 +1,16 @@
 {{- $why := "is required. No image is published: the README has the commands that build and push your own" }}
 {{- $trainer := .Values.trainer }}
 {{- $config := dict "trainerImage" (required (print "trainer.image " $why) $trainer.image) "trainerPullPolicy" $trainer.imagePullPolicy "trainerPullSecrets" $trainer.imagePullSecrets }}
+{{- /* `helm upgrade --reuse-values` brings no default for a value that is new, so each of those may be absent. */}}
+{{- $_ := set $config "namespaces" (.Values.namespaces | default list) }}
+{{- $_ := set $config "logFormat" (.Values.operator.logFormat | default "json") }}
+{{- $_ := set $config "ownNamespace" .Release.Namespace }}
+{{- $_ := set $config "ownName" (print .Release.Name "-operator") }}
+{{- if (.Values.networkPolicy).enabled }}
+{{- $here := dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace) }}
+{{- $operator := dict "namespaceSelector" $here "podSelector" (dict "matchLabels" (include "tunelet.selector" . | fromYaml)) }}
+{{- $_ := set $config "statusReaders" (prepend (.Values.networkPolicy.scrapers | default list) $operator) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,8 +18,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tunelet.labels" . | nindent 4 }}
 spec:
-  # There is no leader election. Running jobs do not need the operator while it is replaced.
-  replicas: 1
+  replicas: {{ dig "replicas" 2 .Values.operator }}
+  # So that two releases never take turns at one job. Running jobs do not need the operator while it is replaced.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "tunelet.selector" . | nindent 6 }}
@@ -22,6 +32,12 @@ spec:
       imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       tolerations: {{ toJson .Values.operator.tolerations }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "tunelet.selector" . | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -32,6 +48,8 @@ spec:
           env:
             - name: TUNELET_CONFIG
               value: {{ toJson $config | quote }}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:

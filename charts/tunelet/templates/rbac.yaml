@@ -4,27 +4,59 @@ metadata:
   name: {{ .Release.Name }}-operator
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tunelet.labels" . | nindent 4 }}
+{{- $subject := dict "kind" "ServiceAccount" "name" (print .Release.Name "-operator") "namespace" .Release.Namespace }}
+{{- range $namespace := .Values.namespaces | default (list "") }}
+{{- $kind := empty $namespace | ternary "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ .Release.Name }}-operator
-  labels: {{- include "tunelet.labels" . | nindent 4 }}
+  name: {{ $subject.name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "tunelet.labels" $ | nindent 4 }}
 rules:
-  - {apiGroups: [tunelet.dev], resources: [finetunejobs], verbs: [get, list, watch]}
+  # Deleting is for run.ttlSecondsAfterFinished.
+  - {apiGroups: [tunelet.dev], resources: [finetunejobs], verbs: [list, watch, delete]}
   - {apiGroups: [tunelet.dev], resources: [finetunejobs/status], verbs: [update]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, delete]}
-  - {apiGroups: [""], resources: [services, events], verbs: [list, create]}
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [services, events], verbs: [list, watch, create]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- if ($.Values.networkPolicy).enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ .Release.Name }}-operator
+  name: {{ $subject.name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "tunelet.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $subject.name }}}
+subjects: [{{ toJson $subject }}]
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ .Release.Name }}-election
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tunelet.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Name }}-operator}
-subjects:
-  - {kind: ServiceAccount, name: {{ .Release.Name }}-operator, namespace: {{ .Release.Namespace | quote }}}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $subject.name }}], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ .Release.Name }}-election
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tunelet.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .Release.Name }}-election}
+subjects: [{{ toJson $subject }}]
 {{- if .Values.rbac.aggregate }}
 {{- range $role, $verbs := dict "view" (list "get" "list" "watch") "edit" (list "create" "update" "patch" "delete" "deletecollection") }}
 ---

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from tunelet_api.spec import Spec, Training
 
+MICRO_BATCH_TOKENS = {"cuda": 4096, "cpu": 512}
+
 
 def steps_per_epoch(examples: int, training: Training) -> int:
     return math.ceil(examples / training.global_batch_size)

@@ -98,6 +98,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self._chosen)
 
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self._lengths[self._chosen]
+
     def __getitem__(self, position: int) -> Example:
         index = self._chosen[position]
         tokens = slice(self._ends[index] - self._lengths[index], self._ends[index])
@@ -112,9 +116,9 @@ def held_out_count(examples: int, fraction: float) -> int:
     return count
 
 
-def open_examples(work: WorkDir) -> tuple[Examples, Examples | None]:
-    """Those to train on, and those to evaluate on."""
-    spec, counts = work.job.spec, work.staged.data
+def open_examples(work: WorkDir, counts: DataCounts | None = None) -> tuple[Examples, Examples | None]:
+    """Those to train on, and those to evaluate on. `counts` is for use before staging is complete."""
+    spec, counts = work.job.spec, counts or work.staged.data
     if not spec.data.validation_fraction:
         return Examples(work.examples), Examples(work.validation) if spec.data.validation else None
     order = np.random.RandomState(spec.training.seed).permutation(counts.examples + (counts.validation_examples or 0))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from tunelet_trainer import watchdog
 from tunelet_trainer.model.base import layers_of
 from tunelet_trainer.model.first_values import first_value, row_lengths
 from tunelet_trainer.model.learner import Learner
@@ -38,6 +39,7 @@ class Filling:
                 quantize_in(block, linear, quantization, learner.dtype)
             for path in (path for path in paths if _MAGNITUDE in path):  # Of the weights as they now are.
                 self._set(path, waiting.pop(path))
+            watchdog.beat()
             yield block
 
     def read_again(self, name: str) -> Tensor:

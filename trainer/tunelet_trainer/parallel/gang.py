@@ -10,8 +10,6 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from tunelet_api.reasons import JobError, Reason
 
-_PATIENCE = timedelta(minutes=30)
-
 
 def is_lost_contact(error: Exception) -> bool:
     """For the exchanges within a pass, which FSDP, DeepSpeed and the experts make among other work."""
@@ -37,14 +35,15 @@ def talking_to_peers() -> Iterator[None]:
 
 
 class Gang:
-    def __init__(self, local_rank: int, expert_parallel: int) -> None:
+    def __init__(self, local_rank: int, expert_parallel: int, stall_seconds: int = 1800) -> None:
+        patience = timedelta(seconds=stall_seconds, minutes=30)  # The watchdog comes first, and has more to tell.
         self.device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         with talking_to_peers():
             # Flags and checkpoint plans are CPU tensors, and go over gloo also where NCCL carries the gradients.
             backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=_PATIENCE)
+            dist.init_process_group(backend, timeout=patience)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.leads_pod = local_rank == 0
         self.all_experts: dist.ProcessGroup | None = None
@@ -52,8 +51,8 @@ class Gang:
         self.same_experts: dist.ProcessGroup | None = None
         if expert_parallel > 1:
             ranks = torch.arange(self.size).view(-1, expert_parallel)
-            self.all_experts = dist.new_subgroups_by_enumeration(ranks.tolist(), _PATIENCE)[0]
-            self.same_experts = dist.new_subgroups_by_enumeration(ranks.T.tolist(), _PATIENCE)[0]
+            self.all_experts = dist.new_subgroups_by_enumeration(ranks.tolist(), patience)[0]
+            self.same_experts = dist.new_subgroups_by_enumeration(ranks.T.tolist(), patience)[0]
 
     def add_up(self, tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
         with talking_to_peers():

@@ -1,0 +1,133 @@
+"""`tunelet generate`: answers from a result, loaded by plain transformers and peft, and prompted as it was trained."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tunelet_api.spec import Spec
+from tunelet_api.stored import ADAPTER_CONFIG, PROJECTION_FILE
+from tunelet_cli.convert import job_of, needing_the_base
+from tunelet_cli.manifest import UserError
+from tunelet_cli.results import Result
+from tunelet_cli.terminal import printable
+from tunelet_sidecar.card import quantization_options
+from tunelet_sidecar.model_files import fetch_model
+from tunelet_trainer.checkpoint import INDEX
+from tunelet_trainer.data.chat import ChatEncoder
+from tunelet_trainer.data.tokenizer import load_tokenizer
+from tunelet_trainer.model.base import compute_dtype
+from tunelet_trainer.model.fingerprint import check_base
+from tunelet_trainer.prefix import PrefixModel
+
+
+@dataclass(frozen=True)
+class Options:
+    system: str | None
+    max_new_tokens: int
+    temperature: float
+    raw: bool
+    compare: bool
+    vector: str | None
+
+
+def _load(folder: Path, spec: Spec, scratch: Path) -> Any:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = compute_dtype(spec, device) if device.type == "cuda" else torch.float32
+    options = {"dtype": dtype, "device_map": {"": device}, "use_safetensors": True, "trust_remote_code": False}
+    if not (folder / ADAPTER_CONFIG).exists():
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
+    base = fetch_model(spec, scratch, None, weights=True).folder
+    check_base(folder, base, spec.model.uri)
+    if settings := spec.resolved().model.quantization:
+        options["quantization_config"] = BitsAndBytesConfig(
+            **quantization_options(settings, str(dtype).removeprefix("torch."))
+        )
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, **options), folder)
+
+
+def _vector(text: str | None, width: int) -> torch.Tensor:
+    try:
+        return torch.tensor(json.loads(text or "null"), dtype=torch.float32).view(width)
+    except (RuntimeError, TypeError, ValueError):
+        raise UserError(f"this job has a graphPrefix, so --vector must be a JSON list of {width} numbers") from None
+
+
+class _Speaker:
+    def __init__(
+        self, folder: Path, spec: Spec, encoder: ChatEncoder, tokenizer: Any, scratch: Path, options: Options
+    ) -> None:
+        self._options, self._tokenizer, self._stop_text = options, tokenizer, ""
+        self._raw = options.raw or spec.data.format == "text" or spec.data.columns.text is not None
+        self._system = spec.data.system_prompt if options.system is None else options.system
+        projection = load_file(folder / PROJECTION_FILE) if spec.graph_prefix else None
+        if options.vector and not projection:
+            raise UserError("--vector is for a job with graphPrefix")
+        if options.compare and not (folder / ADAPTER_CONFIG).exists():
+            raise UserError("--compare needs an adapter, and this is a whole model")
+        self._vector = _vector(options.vector, projection["weight"].shape[1]) if projection else None
+        self.model = _load(folder, spec, scratch).eval()
+        self._prefix = PrefixModel(self.model, tokenizer, projection) if projection else None
+        known = self.model.generation_config.eos_token_id
+        stops = {encoder.stop_token, tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])} - {None}
+        self._settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "eos_token_id": list(stops) or None}
+        self._settings |= {"do_sample": options.temperature > 0, "repetition_penalty": 1.0}
+        self._settings |= {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id}
+        if options.temperature:
+            self._settings["temperature"] = options.temperature
+        if encoder.stop_token is None and encoder.stop_text and not self._raw:
+            self._stop_text = encoder.stop_text
+            self._settings |= {"stop_strings": encoder.stop_text, "tokenizer": tokenizer}
+
+    @torch.no_grad()
+    def answer(self, prompt: str, adapted: bool = True) -> str:
+        if self._raw:
+            encoded = self._tokenizer(prompt, return_tensors="pt")
+        else:
+            turns = [*([("system", self._system)] if self._system else []), ("user", prompt)]
+            messages = [{"role": role, "content": content} for role, content in turns]
+            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        ids = encoded["input_ids"].to(self.model.device)
+        inputs, skipped = {"input_ids": ids}, ids.shape[1]
+        with nullcontext() if adapted else self.model.disable_adapter():
+            if self._prefix and self._vector is not None and adapted:
+                inputs, skipped = {"inputs_embeds": self._prefix.embed(self._vector, ids)}, 0
+            mask = torch.ones(next(iter(inputs.values())).shape[:2], dtype=torch.long, device=ids.device)
+            tokens = self.model.generate(**inputs, attention_mask=mask, **self._settings)[0, skipped:]
+        return printable(self._tokenizer.decode(tokens, skip_special_tokens=True).removesuffix(self._stop_text))
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def generate(result: Result, prompts: list[str], model: str | None, options: Options) -> None:
+    with tempfile.TemporaryDirectory(prefix="tunelet-") as scratch:
+        folder = result.place.store.in_place(result.folder) or Path(scratch, "result")
+        manifest = result.fetch(folder)
+        if INDEX in manifest.files:
+            raise UserError(f"{result.uri} is a checkpoint; name its export, or make one with `tunelet convert`")
+        spec = job_of(manifest, folder, model, result.storage)
+        tokenizer = load_tokenizer(folder, result.uri)
+        encoder = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on)
+        with needing_the_base():
+            speaker = _Speaker(folder, spec, encoder, tokenizer, Path(scratch), options)
+        for prompt in prompts or _typed():
+            if options.compare:
+                print(f"before: {speaker.answer(prompt, adapted=False)}\nafter:  ", end="")
+            print(speaker.answer(prompt), flush=True)

@@ -1,0 +1,67 @@
+"""Keeps the cache true. Watches feed it, and a listing now and then makes up for what they missed.
+
+kopf lists again after a gap in a watch, but tells of no object that was deleted in that gap.
+"""
+
+from collections.abc import Callable
+
+from tunelet_api.spec import KIND
+from tunelet_operator import names
+from tunelet_operator.cache import Cache, Key, version
+from tunelet_operator.config import Config
+from tunelet_operator.kube import Kube
+from tunelet_operator.names import Object
+
+_OURS = {"labelSelector": names.UID_LABEL}
+# A selector cannot name the three reasons that matter, so it leaves out the commonest of the others.
+_NOISE = ("BackOff", "Failed", "FailedScheduling", "Unhealthy")
+
+
+def watched(config: Config) -> dict[str, dict[str, str]]:
+    """Each kind with its selectors, which the API server applies."""
+    children = ("Service", "Job", "Pod", *(() if config.status_readers is None else ("NetworkPolicy",)))
+    warnings = {"fieldSelector": ",".join(("type=Warning", *(f"reason!={reason}" for reason in _NOISE)))}
+    return dict.fromkeys(children, _OURS) | {"Event": warnings, KIND: {}}
+
+
+class Mirror:
+    def __init__(self, kube: Kube, config: Config, wake: Callable[[Key], None]) -> None:
+        self.cache, self._kube, self._config, self._wake = Cache(), kube, config, wake
+        self._heard: dict[tuple[str, str | None], int] = {}
+        self._listed: dict[tuple[str, str | None], int] = {}
+        self.stalled = False
+        """A watch has still not shown what the listing before the last did."""
+
+    def hear(self, kind: str, found: Object, deleted: bool) -> None:
+        found = found | {"kind": kind}
+        watch = kind, found["metadata"]["namespace"] if self._config.namespaces else None
+        self._heard[watch] = max(self._heard.get(watch, 0), version(found))
+        if key := self.cache.drop(found) if deleted else self.cache.put(found):
+            self._wake(key)
+
+    async def relist(self, kind: str, namespace: str | None, selectors: dict[str, str], known: list[Object]) -> int:
+        """Gives the newest version that it saw."""
+        listed, newest = set(), 0
+        async for found in self._kube.find(kind, namespace, selectors):
+            self.cache.put(found)
+            listed.add(found["metadata"]["uid"])
+            newest = max(newest, version(found))
+        self.cache.reset(known, listed)
+        return newest
+
+    async def resync(self) -> None:
+        self.stalled = any(self._heard.get(watch, 0) < newest for watch, newest in self._listed.items())
+        for kind, selectors in watched(self._config).items():
+            for namespace in self._config.namespaces or [None]:  # type: ignore[list-item]
+                known = [o for o in self.cache.every(kind) if namespace in (None, o["metadata"]["namespace"])]
+                self._listed[kind, namespace] = await self.relist(kind, namespace, selectors, known)
+
+    async def refresh(self, key: Key, name: str) -> None:
+        """Reads one job afresh."""
+        # Jobs before pods: whatever made a Job fail is then among the pods, unless it has been removed.
+        for kind, selectors in watched(self._config).items():
+            if selectors is _OURS:
+                await self.relist(
+                    kind, key[0], {"labelSelector": f"{names.UID_LABEL}={key[1]}"}, self.cache.under(key, kind)
+                )
+        await self.relist(KIND, key[0], {"fieldSelector": f"metadata.name={name}"}, self.cache.under(key, KIND))

@@ -1,0 +1,91 @@
+"""One pod of the operator. Each keeps its cache warm and serves its probes, and the one with the lease acts."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+
+import aiohttp
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from tunelet_api.spec import KIND
+from tunelet_operator import metrics
+from tunelet_operator.cache import Key
+from tunelet_operator.config import Config
+from tunelet_operator.kube import Kube
+from tunelet_operator.lease import Lease
+from tunelet_operator.mirror import Mirror
+from tunelet_operator.reconcile import Reconciler
+from tunelet_operator.workers import Workers
+
+log = logging.getLogger("tunelet")
+
+_PORT = 8080
+_RESYNC_SECONDS = 120
+
+
+class Replica:
+    def __init__(self, config: Config, pod_name: str) -> None:
+        self._stack, self._config = AsyncExitStack(), config
+        # Without a limit, so that the lease never waits behind pods that do not answer.
+        session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(30), connector=aiohttp.TCPConnector(limit=0))
+        self._stack.push_async_callback(session.close)
+        kube = Kube(session)
+        self.mirror = Mirror(kube, config, self._wake)
+        self._reconcile = Reconciler(session, kube, self.mirror, config)
+        self._lease = Lease(kube, config.own_namespace, config.own_name, pod_name)
+        self._workers: Workers | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, address: str) -> None:
+        await self.mirror.resync()
+        application = web.Application()
+        application.add_routes([web.get("/healthz", self._health), web.get("/metrics", self._metrics)])
+        await (server := web.AppRunner(application, access_log=None, shutdown_timeout=1)).setup()
+        self._stack.push_async_callback(server.cleanup)
+        await web.TCPSite(server, address, _PORT).start()
+        self._tasks = [asyncio.create_task(self._lead()), asyncio.create_task(self._resync())]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._lease.release()
+        await self._stack.aclose()
+
+    def _wake(self, *keys: Key) -> None:
+        for key in keys:
+            if self._workers and self.mirror.cache.owner(key):
+                self._workers.wake(key)
+
+    async def _lead(self) -> None:
+        while True:
+            await self._lease.acquire()
+            log.info("This replica acts, in %s", ", ".join(self._config.namespaces) or "all namespaces")
+            self._workers = Workers(self._reconcile)
+            try:
+                self._wake(*self.mirror.cache.keys())
+                await self._lease.hold()
+            finally:
+                self._workers.close()
+                self._workers = None
+            log.warning("This replica has lost the lease, and stands by")
+
+    async def _resync(self) -> None:
+        while True:
+            await asyncio.sleep(_RESYNC_SECONDS)
+            try:
+                await self.mirror.resync()
+            except Exception:
+                log.exception("The cluster could not be listed")
+            self._wake(*self.mirror.cache.keys())
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self.mirror.stalled or any(task.done() for task in self._tasks):
+            return web.Response(status=503, text="a watch or the election has stopped")
+        return web.Response(text="ok")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        metrics.LEADER.set(self._workers is not None)
+        metrics.count_jobs(self.mirror.cache.every(KIND) if self._workers else ())
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})

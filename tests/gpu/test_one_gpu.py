@@ -1,0 +1,97 @@
+"""The CUDA paths, on one GPU, against plain transformers and peft on the CPU."""
+
+from functools import partial
+
+import pytest
+import torch
+from transformers import BitsAndBytesConfig
+
+from tests.kit import gang, local, reference, results, tiny
+from tests.kit.gang import TRAINING, layout
+from tunelet_api.reasons import JobError
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+ATTENTION = ["q_proj", "v_proj", "o_proj"]
+STRATEGIES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "zero2+offload", "zero3+offload"]
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    assert torch.cuda.is_available(), "these tests need a GPU, and a torch that is built for it"
+
+
+def resumed(folder, model_dir, data, **sections):
+    gang.train(folder, model_dir, data, before=partial(gang.stop_after, 2), **sections)
+    return gang.train(folder, model_dir, data, **sections) / "final"
+
+
+def with_adapter(base, folder, experts):
+    plain = reference.adapted(base, folder, target_modules=ATTENTION, target_parameters=STACKS if experts else None)
+    return plain, {"targets": ATTENTION, "experts": experts, "initFrom": str(folder)}
+
+
+@pytest.mark.parametrize(("dtype", "rel"), [("float32", 1e-4), ("auto", 2e-2)])
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_strategy_trains_and_resumes(name, method, dtype, rel, saved, tiny_data, tmp_path):
+    model_dir = saved("mixtral", initializer_range=0.05)
+    plain, sections = reference.base(model_dir), {"method": method}
+    if method == "lora":
+        plain, sections["lora"] = with_adapter(plain, tmp_path / "start", experts=True)
+    final = resumed(tmp_path, model_dir, tiny_data, model={"dtype": dtype}, parallel=layout(name, 1), **sections)
+    results.assert_same_steps(results.metrics(final), reference.fit(plain, tiny.conversations(), TRAINING), rel=rel)
+    if (method, dtype) == ("lora", "float32"):
+        results.assert_same_adapter(results.tensors(final), reference.adapter_of(plain))
+
+
+@pytest.mark.parametrize(
+    ("sections", "rel"),
+    [
+        ({"model": {"dtype": "float32", "attention": "flash"}}, 1e-4),
+        ({"model": {"attention": "flash"}, "training": TRAINING | {"gradientCheckpointing": True}}, 2e-2),
+        ({"model": {"dtype": "float16"}}, 2e-2),
+        ({"model": {"dtype": "float32"}, "parallel": {"expertsOnCpu": True}}, 1e-4),
+        ({"parallel": {"expertsOnCpu": True}}, 2e-2),
+    ],
+    ids=["flash", "flash in bfloat16", "float16", "experts on the CPU", "experts on the CPU in bfloat16"],
+)
+def test_an_option_trains_and_evaluates(sections, rel, saved, tiny_data, tmp_path):
+    model_dir = saved("mixtral", initializer_range=0.05)
+    plain, lora = with_adapter(reference.base(model_dir), tmp_path / "start", experts=False)
+    validated = {"data": {"validation": [str(tiny_data)]}, "evaluation": {"exactMatch": True}}
+    steps = results.metrics(gang.train(tmp_path, model_dir, tiny_data, lora=lora, **validated, **sections) / "final")
+    results.assert_same_steps(steps, reference.fit(plain, tiny.conversations(), TRAINING), rel=rel)
+    loss = plain(**reference.inputs(plain, tiny.conversations())).loss.item()
+    assert steps[-1]["evalLoss"] == pytest.approx(loss, rel=rel)
+
+
+@pytest.mark.parametrize(("bits", "name"), [(4, "ddp"), (4, "fsdp"), (4, "zero3"), (8, "ddp")])
+def test_qlora_follows_transformers_on_the_same_gpu(bits, name, saved, tiny_data, tmp_path, monkeypatch):
+    model_dir = saved("llama", hidden_size=64, initializer_range=0.05)
+    four = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    config = BitsAndBytesConfig(load_in_4bit=bits == 4, load_in_8bit=bits == 8, llm_int8_threshold=0.0, **four)
+    base = reference.base(model_dir, quantization_config=config, device_map="cuda")
+    plain, lora = with_adapter(base, tmp_path / "start", experts=False)
+    inputs = reference.inputs
+    monkeypatch.setattr(reference, "inputs", lambda *arguments: inputs(*arguments).to("cuda"))
+    model = {"dtype": "float32", "quantization": {"bits": bits}}
+    final = resumed(tmp_path, model_dir, tiny_data, model=model, lora=lora, parallel=layout(name, 1))
+    expected = reference.fit(plain.train(), tiny.conversations(), TRAINING)
+    results.assert_same_steps(results.metrics(final), expected, rel=1e-4 if bits == 4 else 2e-2)
+
+
+def allow_one_mebibyte():
+    torch.cuda.set_per_process_memory_fraction(2**20 / torch.cuda.get_device_properties(0).total_memory)
+
+
+def test_a_full_gpu_has_its_own_reason(tiny_model, tiny_data, tmp_path):
+    with pytest.raises(JobError, match="microBatchTokens") as failure:
+        gang.train(tmp_path, tiny_model, tiny_data, before=allow_one_mebibyte)
+    assert failure.value.reason == "GpuOutOfMemory"
+
+
+def test_the_commands_use_the_gpu(tiny_model, tiny_data, tmp_path):
+    job = local.write_job(tmp_path, tiny_model, tiny_data, training=TRAINING, output={"merged": True})
+    assert "cuda, bfloat16" in local.tunelet("run", job).stderr
+    results.load_strictly(tiny_model, tmp_path / "out/final")
+    results.assert_whole(tmp_path / "out/merged")

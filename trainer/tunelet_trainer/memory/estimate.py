@@ -1,0 +1,130 @@
+"""The peak of one process, by what each strategy keeps of the weights, the optimizer and a micro-batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tunelet_api.spec import DeepSpeed, Spec
+from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, share_out
+from tunelet_trainer.memory.sizes import Block, Sizes, Weights
+
+_MIB = 2**20
+# On a CPU, Python with torch and transformers loaded. On a GPU, the workspaces of cuBLAS.
+_RUNTIME = {"cpu": 560 * _MIB, "cuda": 64 * _MIB}
+_QUANTIZED_BYTES = {4: 0.53, 8: 1.0}
+_BUCKET_VALUES = 2**25
+# The log-probabilities, and the gradients before and after them, all in float32.
+_BYTES_PER_LOGIT = 12
+
+Step = list[tuple[int, int]]
+"""Each example's tokens, and how many of them are trained."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes."""
+
+    weights: float
+    optimizer: float
+    """Gradients and Adam's moments."""
+    exchange: float
+    """Gathered layers, and what gradients are sent in."""
+    activations: float
+    runtime: float
+    host: float
+    """What a process on a GPU keeps in host memory instead."""
+
+    @property
+    def peak(self) -> int:
+        return round(self.weights + self.optimizer + self.exchange + self.activations + self.runtime)
+
+
+class _Process:
+    def __init__(self, sizes: Sizes, spec: Spec, device: str, world: int) -> None:
+        self.sizes, self.spec, self.device, self.world = sizes, spec, device, world
+        parallel, dtype = spec.parallel, spec.model.dtype
+        self.bytes = 4 if dtype == "float32" or (dtype == "auto" and device == "cpu") else 2
+        self.stage, self.fsdp, self.full = parallel.zero_stage, parallel.strategy == "fsdp", spec.method == "full"
+        # What the model computes with, of a weight that is trained.
+        self.trained_bytes = self.bytes if self.full and (self.fsdp or self.stage > 1) else 4
+        self.residual_bytes = self.trained_bytes if self.full else self.bytes
+
+    def frozen(self, weights: Weights) -> float:
+        quantization = self.spec.model.quantization
+        narrow = _QUANTIZED_BYTES[quantization.bits] if quantization else self.bytes
+        return weights.frozen * self.bytes + weights.quantizable * narrow
+
+    def whole(self, block: Block) -> tuple[float, int]:
+        """The bytes of a gathered block, and its trained values."""
+        weights = block.dense + (block.experts if self.spec.parallel.expert_parallel == 1 else Weights())
+        return self.frozen(weights) + weights.trained * self.trained_bytes, weights.trained
+
+    def state(self) -> tuple[float, float, float]:
+        """Weights, optimizer, and what of the two is in host memory instead."""
+        parallel, blocks = self.spec.parallel, (*self.sizes.layers, self.sizes.rest)
+        dense, experts = sum((b.dense for b in blocks), Weights()), sum((b.experts for b in blocks), Weights())
+        share = 1 / self.world if self.fsdp or self.stage == 3 else 1
+        expert_share = 1 / parallel.expert_parallel if parallel.expert_parallel > 1 else share
+        frozen_experts = self.frozen(experts) * expert_share
+        frozen = self.frozen(dense) * share + frozen_experts
+        trained = dense.trained * share + experts.trained * expert_share
+        if not self.stage:
+            host = frozen_experts * (parallel.experts_on_cpu and self.device != "cpu")
+            return frozen + 4 * trained - host, 12 * trained, host
+        settings, own = parallel.deepspeed or DeepSpeed(), (dense + experts).trained / self.world
+        weights, masters = frozen + self.trained_bytes * trained, 16 * own
+        gradients = 4 * (trained if self.stage == 1 else own)
+        if self.device == "cpu":
+            return weights, masters + gradients, 0
+        moved = (
+            weights * settings.offload_params,
+            (masters + gradients * (self.stage > 1)) * settings.offload_optimizer,
+        )
+        return weights - moved[0], masters + gradients - moved[1], sum(moved)
+
+    def exchange(self) -> float:
+        (layer, trained), (rest, rest_trained) = max(map(self.whole, self.sizes.layers)), self.whole(self.sizes.rest)
+        if self.fsdp:  # The next layer is fetched ahead, and a layer's gradients are copied to be sent.
+            return rest + 3 * layer + max(trained, rest_trained) * (self.trained_bytes + 4)
+        if not self.stage:
+            return 4 * max(trained, rest_trained)
+        buckets = 2 * _BUCKET_VALUES * self.trained_bytes
+        return buckets + max(trained, rest_trained) * self.trained_bytes + (rest + 2 * layer) * (self.stage == 3)
+
+    def _kept(self, block: Block, tokens: int, span: int, masked: bool) -> float:
+        """For the backward pass. `span` is the number of keys that a query is held against."""
+        spec, casts = self.spec, self.bytes < 4 and self.trained_bytes == 4
+        # Autocast makes a copy for each reader, and so does dropout.
+        copies = sum(width * (readers if casts or spec.lora.dropout else 1) for width, readers in block.inputs)
+        values = block.activations + copies + 2 * block.adapted_outputs * spec.lora.dora
+        per_token = values * self.bytes + block.norms * (4 + self.residual_bytes * self.full)
+        if block is not self.sizes.rest:
+            eager = spec.model.attention == "eager"
+            per_token += span * (self.sizes.heads * (4 + self.bytes % 4) if eager else self.bytes * masked)
+        cast = block.dense.trained * casts + block.experts.trained * (self.bytes < 4) / spec.parallel.expert_parallel
+        return per_token * tokens + cast * self.bytes
+
+    def activations(self, examples: Step) -> float:
+        lengths, packed, sizes = [length for length, _ in examples], self.spec.data.packing, self.sizes
+        tokens, span = (sum(lengths),) * 2 if packed else (len(lengths) * max(lengths), max(lengths))
+        masked = packed and len(lengths) > 1 and self.spec.model.attention != "flash"
+        layers = [self._kept(layer, tokens, span, masked) for layer in sizes.layers]
+        logits = _BYTES_PER_LOGIT * sizes.vocabulary * sum(trained for _, trained in examples)
+        rest = self._kept(sizes.rest, tokens, span, masked)
+        if self.spec.training.gradient_checkpointing:
+            return len(layers) * tokens * sizes.width * self.residual_bytes + max(rest + logits, 2 * max(layers))
+        return sum(layers) + max(rest + logits, max(layers))
+
+    def micro_batches(self, steps: list[Step]) -> Iterator[Step]:
+        budget = self.spec.training.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device]
+        for step in steps:
+            for plan in share_out([length for length, _ in step], self.world, budget, self.spec.data.packing):
+                yield from ([step[position] for position in batch] for batch in plan if batch)
+
+
+def estimate(sizes: Sizes, spec: Spec, device: str, world: int, steps: list[Step]) -> Estimate:
+    process = _Process(sizes, spec, device, world)
+    weights, optimizer, host = process.state()
+    batches = list(process.micro_batches(steps))
+    fullest = (max(batches, key=lambda batch, i=i: sum(example[i] for example in batch)) for i in (0, 1))  # type: ignore[misc]
+    activations = max(map(process.activations, fullest))
+    return Estimate(weights, optimizer, process.exchange(), activations, _RUNTIME[device], host)

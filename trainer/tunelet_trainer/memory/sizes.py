@@ -1,0 +1,123 @@
+"""Counts a model's values, and what a token leaves behind for the backward pass, on a learner that has no weights."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tunelet_trainer.model.base import embedding_width, layers_of
+from tunelet_trainer.model.experts import fused_experts
+from tunelet_trainer.model.learner import Learner
+from tunelet_trainer.model.quantization import quantizable
+
+
+@dataclass
+class Weights:
+    """In values."""
+
+    frozen: int = 0
+    quantizable: int = 0
+    """Frozen too, and not counted there."""
+    trained: int = 0
+
+    def __add__(self, other: "Weights") -> "Weights":
+        return Weights(self.frozen + other.frozen, self.quantizable + other.quantizable, self.trained + other.trained)
+
+    @property
+    def total(self) -> int:
+        return self.frozen + self.quantizable + self.trained
+
+
+@dataclass
+class Block:
+    """A layer, or all that lies outside the layers. Activations are in values for each token."""
+
+    dense: Weights = field(default_factory=Weights)
+    experts: Weights = field(default_factory=Weights)
+    activations: int = 0
+    norms: int = 0
+    """What is normalised, in float32 whatever the precision."""
+    inputs: list[tuple[int, int]] = field(default_factory=list)
+    """The width of each input of layers that learn, and how many of them read it."""
+    adapted_outputs: int = 0
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: list[Block]
+    rest: Block
+    width: int
+    vocabulary: int
+    heads: int
+    experts: int
+
+    @property
+    def weights(self) -> Weights:
+        return sum((block.dense + block.experts for block in (*self.layers, self.rest)), Weights())
+
+
+def _shape(linear: nn.Module) -> tuple[int, int]:
+    """Inputs, then outputs."""
+    first, second = linear.get_parameter("weight").shape
+    return (first, second) if isinstance(linear, Conv1D) else (second, first)
+
+
+def _count_linear(block: Block, modules: dict[str, nn.Module], width: int) -> None:
+    groups: dict[str, list[tuple[int, int, bool]]] = defaultdict(list)
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name:
+            path = name.removesuffix(".base_layer")
+            adapted, (inputs, outputs) = isinstance(modules[path], LoraLayer), _shape(module)
+            groups[path.rpartition(".")[0]].append((inputs, outputs, adapted or module.weight.requires_grad))
+            block.adapted_outputs += outputs * adapted
+    for name, group in groups.items():
+        inner = max((inputs for inputs, outputs, _ in group if outputs == width), default=0)
+        # Queries, keys, values and the result; or a gate, its activation, and what that multiplies.
+        block.activations += inner * (4 if "attn" in name or "attention" in name else 3)
+        read = [inputs for inputs, _, learns in group if learns]
+        block.inputs += [(inputs, read.count(inputs)) for inputs in set(read)]
+
+
+def _block(modules: dict[str, nn.Module], learner: Learner, linear: set[nn.Module], seen: set[int]) -> Block:
+    block, width = Block(), embedding_width(learner.model)
+    config, routed = learner.model.config.get_text_config(), set(fused_experts(learner.model).values())
+    for name, module in modules.items():
+        weights = block.experts if module in routed else block.dense
+        own = [parameter for parameter in module.parameters(recurse=False) if id(parameter) not in seen]
+        seen.update(map(id, own))
+        for parameter in own:
+            if parameter.requires_grad:
+                weights.trained += parameter.numel()
+            elif module in linear:
+                weights.quantizable += parameter.numel()
+            else:
+                weights.frozen += parameter.numel()
+        if own and "Norm" in type(module).__name__:
+            per_head = name.endswith(("q_norm", "k_norm")) and own[0].numel() < width
+            block.norms += own[0].numel() * (config.num_attention_heads if per_head else 1)
+        if module in routed:
+            stack = module.get_parameter("down_proj")
+            inner, learns = stack[0].numel() // width, any(parameter.requires_grad for parameter in own)
+            block.activations += getattr(config, "num_experts_per_tok", 2) * (
+                (3 + learns) * inner + (1 + learns) * width
+            )
+    _count_linear(block, modules, width)
+    return block
+
+
+def sizes_of(learner: Learner) -> Sizes:
+    model, seen = learner.model, set[int]()
+    linear, layers = quantizable(model), layers_of(model).values()
+    blocks = [_block(dict(layer.named_modules()), learner, linear, seen) for layer in layers]
+    inside = {module for layer in layers for module in layer.modules()}
+    rest = _block({name: m for name, m in learner.named_modules() if m not in inside}, learner, linear, seen)
+    return Sizes(
+        layers=blocks or [Block()],
+        rest=rest,
+        width=embedding_width(model),
+        vocabulary=len(model.get_output_embeddings().weight),
+        heads=getattr(model.config.get_text_config(), "num_attention_heads", 0),
+        experts=min((len(m.get_parameter("down_proj")) for m in fused_experts(model).values()), default=0),
+    )
