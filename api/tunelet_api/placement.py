@@ -6,6 +6,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
+STALL_SECONDS = 1800
+
 # What follows `python` in each container. A job keeps its image when the operator is upgraded, so these are fixed.
 PROGRAMS = {
     "stage": ("-m", "tunelet_sidecar", "stage"),
@@ -33,6 +35,8 @@ class Placement(BaseModel):
     cpus: int
     memory: int | None = None
     """Bytes that the trainer may use: its container's limit, else the node's."""
+    stall_seconds: int = STALL_SECONDS
+    """Here and not in the job's file, where an image from before that field would refuse it."""
     outcome_file: Path
     pod_ip: str | None = None
     """Where the sidecar serves /status."""

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Final, Self
 
+from pydantic import ConfigDict
+
 from tunelet_api.reasons import JobError, Reason, Retry
 from tunelet_api.schema import Record
 from tunelet_api.stored import StepMetrics, best_of
@@ -24,6 +26,8 @@ def loss_curve(sums: Sequence[float]) -> list[float]:
 
 
 class Progress(Record):
+    model_config = ConfigDict(allow_inf_nan=False)  # The API server would refuse every status that held one.
+
     step: int
     """Optimizer steps done."""
     total_steps: int
@@ -139,6 +143,8 @@ def root_cause(failures: Iterable[Failure]) -> Failure | None:
 class Report(Facts):
     storage_trouble: Failure | None = None
     """Why checkpoints wait to be stored at the moment."""
+    awaits_peers: bool | None = None
+    """torchrun has started no worker yet."""
 
 
 class Outcome(Record):

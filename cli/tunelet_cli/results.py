@@ -37,7 +37,7 @@ def new_folder(out: Path) -> Iterator[Path]:
         raise UserError(f"{error.filename or out}: {error.strerror}") from None
 
 
-def storage_at(endpoint: str | None, **settings: object) -> Storage:
+def storage_at(endpoint: str | None, /, **settings: object) -> Storage:
     if endpoint and not endpoint.startswith(("http://", "https://")):
         raise UserError("--endpoint must begin with http:// or https://")
     try:

@@ -41,6 +41,7 @@ def placements(job: FineTuneJob, root: Path) -> list[Placement]:
             master_port=port,
             cpus=max(1, cores // nodes),
             memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // nodes,
+            stall_seconds=job.spec.run.stall_seconds,
             outcome_file=root / f"outcome-{node}.json",
             shared_host=True,
         )

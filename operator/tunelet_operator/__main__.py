@@ -1,6 +1,8 @@
 """kopf's handlers. They only pass on what the watches show."""
 
+import itertools
 import os
+import sys
 from typing import Any
 
 import kopf
@@ -19,6 +21,8 @@ async def start(settings: kopf.OperatorSettings, memo: kopf.Memo, **_: Any) -> N
     # Without timeouts a dead connection stalls a watch in silence.
     settings.watching.server_timeout, settings.watching.client_timeout = 240, 270
     settings.watching.connect_timeout = 30
+    # kopf would end the operator once these ran out, as for a listed namespace that was deleted with its Role.
+    settings.networking.error_backoffs = itertools.repeat(5)
     # Filters on a handler are applied by kopf, after it has been sent every pod of the cluster.
     on_server = {"labelSelector": settings.watching.label_selectors, "fieldSelector": settings.watching.field_selectors}
     for kind, selectors in watched(memo.config).items():
@@ -39,6 +43,7 @@ async def changed(*, event: kopf.RawEvent, memo: kopf.Memo, param: str = "", **_
 
 if __name__ == "__main__":
     config = Config.model_validate_json(os.environ["TUNELET_CONFIG"])
+    sys.setrecursionlimit(25_000)  # The API server takes JSON 10,000 levels deep, and one such job must not end all.
     start_logging(config.log_format)
     for kind in watched(config):
         kopf.on.event(*RESOURCES[kind], id=kind, param=kind)(changed)

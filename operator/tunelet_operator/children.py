@@ -56,7 +56,7 @@ def network_policy(owner: Object, status_readers: list[Object]) -> Object:
 
 
 def fixtures(owner: Object, config: Config) -> list[Object]:
-    """The children that last through all attempts."""
+    """The children that last through all attempts. An attempt's Job is made only once they exist."""
     return [service(owner), *([network_policy(owner, config.status_readers)] if config.status_readers else [])]
 
 

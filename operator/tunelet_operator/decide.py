@@ -17,10 +17,10 @@ from tunelet_api.status import Phase, Status
 from tunelet_operator import children, kueue, lifetime, names
 from tunelet_operator.clock import Clock
 from tunelet_operator.config import Config
-from tunelet_operator.endings import first_cause, is_gone, is_worth_reading
+from tunelet_operator.endings import attempt_to_keep, first_cause, is_gone
 from tunelet_operator.names import Object
 from tunelet_operator.observed import Observed, condition_of, has_started, index_of, is_scheduled, outcome_of, state_of
-from tunelet_operator.obstacles import half_gang, obstacle, refusal
+from tunelet_operator.obstacles import half_gang, obstacle, refusal, unmet
 from tunelet_operator.status import StatusDraft
 
 _EDITED = Failure.because(Reason.SPEC_CHANGED, "The settings have changed")
@@ -110,11 +110,9 @@ def _absorb_last_words(plan: Plan, seen: Observed, attempt: int | None) -> bool:
 
 def _advance(plan: Plan, seen: Observed, job: FineTuneJob, config: Config) -> None:
     draft, status, run = plan.draft, plan.status, job.spec.run
-    plan.create = [child for child in children.fixtures(seen.owner, config) if child["kind"] not in seen.fixtures]
     current = next((child for child in seen.jobs if names.attempt_of(child) == status.restarts), None)
     pods = sorted((pod for pod in seen.pods if names.attempt_of(pod) == status.restarts), key=index_of)
-    crashed = [names.attempt_of(pod) for pod in seen.pods if is_worth_reading(pod, plan.clock) and pod not in pods]
-    kept = (status.restarts, max(crashed, default=None))
+    kept = (status.restarts, attempt_to_keep([pod for pod in seen.pods if pod not in pods], plan.clock))
     plan.delete = [child for child in seen.jobs if names.attempt_of(child) not in kept]
 
     if not _absorb_last_words(plan, seen, status.restarts if current else status.restarts - 1) and seen.report:
@@ -148,7 +146,9 @@ def _follow_attempt(plan: Plan, seen: Observed, run: Run, job: Object, pods: lis
         draft.restart(_EDITED)
     elif kueue.is_queued(job):
         draft.wait(kueue.waiting(job))
-    elif cause := half_gang(job, pods, seen.warnings, plan.clock, run.stall_seconds):
+    elif cause := half_gang(job, pods, seen.warnings, plan.clock, run.stall_seconds) or unmet(
+        job, pods, seen.report, plan.clock, run.stall_seconds
+    ):
         _end_attempt(plan, cause, run)
     else:
         _describe_attempt(draft, job, pods, seen.warnings)
@@ -186,7 +186,11 @@ def _begin_attempt(plan: Plan, seen: Observed, job: FineTuneJob, config: Config,
         status.retry_at = None
     if status.retry_at or not all(is_gone(pod, plan.clock) for pod in seen.pods):
         return
-    plan.create.append(child := children.batch_job(seen.owner, job, status.restarts, config))
+    child = children.batch_job(seen.owner, job, status.restarts, config)
+    plan.create = [
+        *(part for part in children.fixtures(seen.owner, config) if part["kind"] not in seen.fixtures),
+        child,
+    ]
     if kueue.is_queued(child):
         draft.wait(kueue.waiting(child))
     else:

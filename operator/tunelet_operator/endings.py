@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure
 from tunelet_operator.clock import Clock
-from tunelet_operator.names import Object
+from tunelet_operator.names import Object, attempt_of
 from tunelet_operator.observed import condition_of, container_statuses, outcome_of, state_of
 
 Sign = tuple[datetime, Failure]
@@ -105,10 +105,17 @@ def is_gone(pod: Object, clock: Clock) -> bool:
     return deadline is not None and clock.passed(deadline, _LOST_SECONDS)
 
 
-def is_worth_reading(pod: Object, clock: Clock) -> bool:
+def _is_worth_reading(pod: Object, clock: Clock) -> bool:
     """Whether it failed by itself, and so has the cause in its log. Not if some other container keeps it running."""
     faults = [moment for moment, failure in _signs(pod) if failure.reason != Reason.INTERRUPTED]
     if not faults or "deletionTimestamp" in pod["metadata"]:
         return False
     ending = state_of(pod, "trainer", "terminated") is not None
     return is_gone(pod, clock) or (ending and not clock.passed(faults[0].isoformat(), _SECONDS_TO_FAIL))
+
+
+def attempt_to_keep(earlier_pods: list[Object], clock: Clock) -> int | None:
+    """The last that crashed, for its log. Not with a pod on a lost node: that Job never ends, and holds its quota."""
+    unended = (pod for pod in earlier_pods if pod["status"].get("phase") not in ("Succeeded", "Failed"))
+    lost = {attempt_of(pod) for pod in unended if is_gone(pod, clock)}
+    return max({attempt_of(pod) for pod in earlier_pods if _is_worth_reading(pod, clock)} - lost, default=None)

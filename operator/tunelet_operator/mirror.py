@@ -3,14 +3,18 @@
 kopf lists again after a gap in a watch, but tells of no object that was deleted in that gap.
 """
 
+import logging
 from collections.abc import Callable
+from itertools import product
 
 from tunelet_api.spec import KIND
 from tunelet_operator import names
 from tunelet_operator.cache import Cache, Key, version
 from tunelet_operator.config import Config
-from tunelet_operator.kube import Kube
+from tunelet_operator.kube import ApiError, Kube
 from tunelet_operator.names import Object
+
+log = logging.getLogger("tunelet")
 
 _OURS = {"labelSelector": names.UID_LABEL}
 # A selector cannot name the three reasons that matter, so it leaves out the commonest of the others.
@@ -28,7 +32,7 @@ class Mirror:
     def __init__(self, kube: Kube, config: Config, wake: Callable[[Key], None]) -> None:
         self.cache, self._kube, self._config, self._wake = Cache(), kube, config, wake
         self._heard: dict[tuple[str, str | None], int] = {}
-        self._listed: dict[tuple[str, str | None], int] = {}
+        self._listed: dict[tuple[str, str | None], tuple[str, int]] = {}
         self.stalled = False
         """A watch has still not shown what the listing before the last did."""
 
@@ -39,22 +43,33 @@ class Mirror:
         if key := self.cache.drop(found) if deleted else self.cache.put(found):
             self._wake(key)
 
-    async def relist(self, kind: str, namespace: str | None, selectors: dict[str, str], known: list[Object]) -> int:
-        """Gives the newest version that it saw."""
-        listed, newest = set(), 0
+    async def relist(
+        self, kind: str, namespace: str | None, selectors: dict[str, str], known: list[Object]
+    ) -> dict[str, int]:
+        """Gives the versions that it saw, by uid."""
+        listed = {}
         async for found in self._kube.find(kind, namespace, selectors):
-            self.cache.put(found)
-            listed.add(found["metadata"]["uid"])
-            newest = max(newest, version(found))
-        self.cache.reset(known, listed)
-        return newest
+            listed[found["metadata"]["uid"]] = version(found)
+            if key := self.cache.put(found):  # The watch's word of it will be no news.
+                self._wake(key)
+        self.cache.reset(known, set(listed))
+        return listed
 
     async def resync(self) -> None:
-        self.stalled = any(self._heard.get(watch, 0) < newest for watch, newest in self._listed.items())
-        for kind, selectors in watched(self._config).items():
-            for namespace in self._config.namespaces or [None]:  # type: ignore[list-item]
-                known = [o for o in self.cache.every(kind) if namespace in (None, o["metadata"]["namespace"])]
-                self._listed[kind, namespace] = await self.relist(kind, namespace, selectors, known)
+        stalled = False
+        for (kind, selectors), namespace in product(watched(self._config).items(), self._config.namespaces or [None]):
+            known = [found for found in self.cache.every(kind) if namespace in (None, found["metadata"]["namespace"])]
+            try:
+                listed = await self.relist(kind, namespace, selectors, known)
+            except ApiError as error:
+                if not (namespace and error.code == 403):
+                    raise
+                log.warning("The namespace %s is passed over: %s", namespace, error)  # Its Role goes when it does.
+                continue
+            uid, newest = self._listed.get((kind, namespace), ("", 0))
+            stalled |= uid in listed and self._heard.get((kind, namespace), 0) < newest
+            self._listed[kind, namespace] = max(listed.items(), key=lambda item: item[1], default=("", 0))
+        self.stalled = stalled
 
     async def refresh(self, key: Key, name: str) -> None:
         """Reads one job afresh."""

@@ -3,10 +3,10 @@
 import re
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.report import Failure
+from tunelet_api.report import Failure, Report
 from tunelet_operator.clock import Clock
 from tunelet_operator.names import Object
-from tunelet_operator.observed import condition_of, container_statuses, has_started, is_scheduled
+from tunelet_operator.observed import condition_of, container_statuses, has_started, is_scheduled, state_of
 
 WARNINGS = ("FailedAttachVolume", "FailedCreate", "FailedMount")
 """The causes that Kubernetes tells in an event, and nowhere else."""
@@ -83,3 +83,17 @@ def half_gang(job: Object, pods: list[Object], warnings: list[Object], clock: Cl
         return None
     cause = f"After {seconds} seconds only {started} of {nodes} pods had started, so their nodes are freed for a while"
     return Failure.because(Reason.GANG_INCOMPLETE, f"{cause}. {_first(job, pods, warnings) or ''}")
+
+
+def unmet(job: Object, pods: list[Object], report: Report | None, clock: Clock, seconds: int) -> Failure | None:
+    """A pod cannot time the rendezvous itself, since it does not know whether its peers are still staging."""
+    starts = [running["startedAt"] for pod in pods if (running := state_of(pod, "trainer", "running"))]
+    if (
+        report
+        and report.awaits_peers
+        and len(starts) == job["spec"]["completions"]
+        and clock.passed(max(starts), seconds)
+    ):
+        cause = f"All trainers have run for {seconds} seconds without meeting at the rendezvous on pod 0's port 29500"
+        return Failure.because(Reason.PEER_LOST, cause)
+    return None

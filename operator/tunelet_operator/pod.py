@@ -27,7 +27,7 @@ def _field(name: str, path: str) -> Object:
     return {"name": variable(name), "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def _placement(owner: Object, attempt: int) -> list[Object]:
+def _placement(owner: Object, spec: Spec, attempt: int) -> list[Object]:
     values = {
         "job_file": f"{_JOB}/job.json",
         "work_dir": _WORK,
@@ -35,6 +35,7 @@ def _placement(owner: Object, attempt: int) -> list[Object]:
         "attempt": attempt,
         "master_address": f"{names.job_name(owner, attempt)}-0.{names.service_name(owner)}",
         "master_port": _RENDEZVOUS_PORT,
+        "stall_seconds": spec.run.stall_seconds,
         "outcome_file": "/dev/termination-log",
     }
     return [
@@ -150,7 +151,7 @@ def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) 
                 {"name": "shm", "emptyDir": {"medium": "Memory"}},
                 {"name": "job", "downwardAPI": {"items": [job_file]}},
             ],
-            **_containers(job.spec, config, _placement(owner, attempt)),
+            **_containers(job.spec, config, _placement(owner, job.spec, attempt)),
         },
     }
     _mount_claims(ours["spec"], job.spec)

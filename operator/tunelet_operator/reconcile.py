@@ -94,7 +94,13 @@ class Reconciler:
             try:
                 self._cache.put(await self._kube.create(child))
             except ApiError as error:
-                if error.code not in (400, 403, 409, 422):
+                if error.code not in (
+                    400,
+                    403,
+                    409,
+                    422,
+                    500,
+                ):  # The last is what an admission webhook that is down gives.
                     raise
                 refused(plan, child["kind"], error.code, str(error))
                 return error.code

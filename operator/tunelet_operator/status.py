@@ -76,6 +76,9 @@ class StatusDraft:
     def succeed(self, uri: str) -> None:
         message = f"The result is in {uri}."
         self.enter(Phase.SUCCEEDED, Milestone.COMPLETED, message)
+        self.status.conditions = [
+            c for c in self.status.conditions if c.type != "Suspended" or c.reason == Milestone.RESUMED
+        ]
         for kind in ("Published", "Succeeded", "Finished"):
             self.set(kind, True, Milestone.COMPLETED, message)
 
@@ -96,7 +99,7 @@ class StatusDraft:
         self.enter(Phase.SUSPENDED, reason, message)
 
     def resume(self) -> None:
-        if self.status.phase == Phase.SUSPENDED:
+        if (last := self.status.condition("Suspended")) and last.reason != Milestone.RESUMED:
             self.set("Suspended", False, Milestone.RESUMED, "The job goes on.")
             self.enter(Phase.PENDING, Milestone.RESUMED, "The job goes on.")
 

@@ -78,6 +78,8 @@ def test_a_key_that_was_pasted_with_its_certificate_reaches_no_export():
 
 def test_pods_are_told_no_field_that_the_user_left_alone():
     """A job keeps its image over an upgrade, and an older image refuses a field that it does not know."""
+    resumed = FineTuneJob.model_validate(manifest(run={"suspend": False, "stallTimeoutSeconds": 9}))
+    assert not resumed.for_pods()["spec"].get("run")
     job = FineTuneJob.model_validate(manifest(lora={"rank": 4, "dora": False}, parallel={"strategy": "deepspeed"}))
     assert job.for_pods()["spec"]["lora"] == {"rank": 4}
     assert FineTuneJob.model_validate(job.for_pods()).spec == job.spec.resolved()

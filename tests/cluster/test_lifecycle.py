@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from devcluster.installation import NAMESPACE
+from tests.kit.manifests import manifest
 from tests.kit.parts import until
 from tunelet_operator import names
 
@@ -80,6 +81,17 @@ def test_an_object_that_has_our_name_and_labels_is_neither_adopted_nor_changed(s
     (theirs,) = job.children("jobs")
     assert (theirs["metadata"]["generation"], "ownerReferences" in theirs["metadata"]) == (1, False)
     site.client.kubectl("delete", "job", metadata["name"])
+
+
+def test_a_pod_template_of_any_depth_fails_its_own_job_alone(site):
+    text = json.dumps(manifest("deep", podTemplate={"spec": {"x": "HERE"}})).replace('"HERE"', "[" * 3000 + "]" * 3000)
+    path = f"/apis/tunelet.dev/v1alpha1/namespaces/{NAMESPACE}/finetunejobs"
+    site.client.run("kubectl", "create", f"--raw={path}", "--filename=-", stdin=text)
+    try:
+        site.client.kubectl("wait", "--for=condition=Failed", "ftj/deep", "--timeout=30s")
+        assert "levels deep" in site.client.kubectl("get", "ftj", "deep", "--output=jsonpath={.status.conditions}")
+    finally:
+        site.client.kubectl("delete", "ftj", "deep")
 
 
 def test_a_pod_template_reaches_no_other_namespace(start):

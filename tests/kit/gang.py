@@ -59,7 +59,11 @@ def staged(folder, model, data, /, **sections):
 
 
 def forks():
-    programs = ["tunelet_trainer.worker", *(f"tunelet_sidecar.{name}" for name in ("stage", "sidecar", "export"))]
+    programs = [
+        "tunelet_trainer.worker",
+        "tunelet_trainer.loop",
+        *(f"tunelet_sidecar.{name}" for name in ("stage", "sidecar", "export")),
+    ]
     models = [f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES]
     # With a GPU, importing these two starts CUDA, which no fork survives.
     slow = [] if shutil.which("nvidia-smi") else ["deepspeed", "bitsandbytes"]

@@ -13,7 +13,7 @@ TUNELET = Path(sys.executable).with_name("tunelet")
 def write_job(folder, model, data, /, **sections):
     """The output is `out`, beside the manifest, unless it is given."""
     inputs = {"model": {"uri": str(model)}, "data": {"train": [str(data)]}, "output": {"uri": "out"}}
-    merged = {name: inputs.get(name, {}) | sections.get(name, {}) for name in inputs | sections}
+    merged = inputs | {name: inputs[name] | value if name in inputs else value for name, value in sections.items()}
     folder.mkdir(exist_ok=True)
     (folder / "job.yaml").write_text(json.dumps(manifest(**merged)))
     return folder / "job.yaml"

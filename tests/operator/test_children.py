@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 
 import pytest
 from hypothesis import given
@@ -8,9 +7,11 @@ from hypothesis import strategies as st
 
 from tests.kit.manifests import manifest, spec_of
 from tests.kit.parts import CHECKOUT
+from tunelet_api import identity
 from tunelet_api.placement import Placement, variable
 from tunelet_api.reasons import JobError
 from tunelet_api.spec import FineTuneJob
+from tunelet_cli.manifest import load_job
 from tunelet_operator import children, names
 from tunelet_operator.config import Config
 
@@ -118,16 +119,25 @@ def test_only_an_edit_that_the_pods_would_notice_replaces_them():
     def digest(**sections):
         return children.spec_digest(spec_of(**sections), CONFIG)
 
-    assert digest() == digest(run={"backoffLimit": 9})
+    assert digest() == digest(run={"backoffLimit": 9, "activeDeadlineSeconds": 9, "ttlSecondsAfterFinished": 9})
     assert len({digest(), digest(parallel={"nodes": 2}), digest(run={"gracePeriodSeconds": 9})}) == 3
+    assert digest() != digest(run={"stallTimeoutSeconds": 9})
 
 
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [("operator.image=o", "trainer.image is required"), ("operator.image=o,trainer.image=t,trainer.imge=t", "imge")],
-)
-def test_the_chart_refuses_missing_and_unknown_values(program, values, message):
-    command = [program("helm"), "template", CHECKOUT / "charts/tunelet", "--kube-version=1.34.0", "--set", values]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode
-    assert message in done.stderr
+def test_an_upgrade_from_the_first_release_replaces_no_pod():
+    """Running Jobs carry the first of these. The second is of the CRD's defaults, which that operator must know."""
+    digest = children.spec_digest(FineTuneJob.model_validate(manifest(parallel={"nodes": 2})).spec, CONFIG)
+    assert digest == "sha256:cae68b3db64019d47caa9cc1e6c0123977cec3b58a9ded23ed4075bba6791371"
+    defaults = identity.digest(FineTuneJob.model_validate(manifest()).spec.plain())
+    assert defaults == "sha256:9423249529c7c9ea97ee687ec075c035d5deb2f2ddb9d64c683d35ad9215dcf5"
+
+
+def test_stage_is_told_the_trainers_memory_and_shares_its_gpus():
+    stage = pod_of(resources={"limits": {"nvidia.com/gpu": 4, "memory": "9Gi"}})[1]["stage"]
+    assert stage["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert environment(stage)["TUNELET_MEMORY"]["valueFrom"]["resourceFieldRef"]["containerName"] == "trainer"
+
+
+@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_each_examples_pod_template_adds_no_container_by_a_slip_of_a_name(example):
+    assert list(pod_of(podTemplate=load_job(example).spec.pod_template)[1]) == ["stage", "sidecar", "trainer"]

@@ -1,50 +1,19 @@
 """The operator's decisions, on pod states as Kubernetes writes them. tests/cluster produces the commoner ones."""
 
-from datetime import UTC, datetime, timedelta
-
 import pytest
 
-from tests.kit.manifests import manifest
-from tunelet_api.report import Artifact, Failure, Outcome, Progress, Report
+from tests.kit.world import World, ended, pod
+from tunelet_api.report import Artifact, Progress, Report
 from tunelet_operator import names
-from tunelet_operator.config import Config
-from tunelet_operator.decide import decide
 from tunelet_operator.endings import first_cause
-from tunelet_operator.events import events_for
-from tunelet_operator.observed import Observed
 from tunelet_operator.obstacles import obstacle
 
-START = datetime(2030, 1, 1, tzinfo=UTC)
+# As the node controller leaves the pods of a node that it no longer hears from.
+SILENT = [{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": "True"}]
 
 
-def at(second):
-    return (START + timedelta(seconds=second)).isoformat()
-
-
-def ended(second, code=1, cause=None, report=None, **state):
-    failure = cause and Failure(reason=cause, message=cause)
-    outcome = Outcome(failure=failure, report=report or Report()).model_dump_json() if cause or report else ""
-    return {"terminated": {"exitCode": code, "finishedAt": at(second), "message": outcome, **state}}
-
-
-def pod(index, trainer=None, attempt=0, deleted=None, disrupted=None, **status):
-    metadata = {
-        "name": f"pod-{index}",
-        "uid": f"pod-{index}",
-        "creationTimestamp": at(0),
-        "labels": {names.ATTEMPT_LABEL: str(attempt)},
-        "annotations": {names.INDEX_ANNOTATION: str(index)},
-    }
-    if deleted:
-        metadata |= {"deletionTimestamp": at(deleted + 110), "deletionGracePeriodSeconds": 110}
-    conditions = [{"type": "PodScheduled", "status": "True"}]
-    if disrupted:
-        conditions.append({"type": "DisruptionTarget", "status": "True", "lastTransitionTime": at(disrupted)})
-    containers = {
-        "initContainerStatuses": [{"name": "stage", "state": ended(1, code=0)}],
-        "containerStatuses": [{"name": "trainer", "state": trainer or {"running": {}}}],
-    }
-    return {"metadata": metadata, "status": {"phase": "Running", "conditions": conditions, **containers, **status}}
+def evicted(message):
+    return [pod(0), pod(1, ended(55, cause="Interrupted"), phase="Failed", reason="Evicted", message=message)]
 
 
 def sidecar(restarts):
@@ -66,10 +35,18 @@ def sidecar(restarts):
         ([pod(0, deleted=48), pod(1, ended(50, code=139))], "Crashed"),  # The node's clock is ahead.
         ([pod(0, initContainerStatuses=[sidecar(restarts=1)])], None),
         ([pod(0, initContainerStatuses=[sidecar(restarts=4)])], "OutOfMemory"),
+        ([pod(0, initContainerStatuses=[sidecar(restarts=1) | {"name": "mesh"}])], None),
+        (evicted("The node was low on resource: memory. Threshold quantity: 100Mi, available: 4Mi. "), "NodePressure"),
         (
-            [pod(0), pod(1, ended(55, cause="Interrupted"), disrupted=50, phase="Failed", reason="Evicted")],
-            "NodePressure",
+            evicted("The node was low on resource: ephemeral-storage. Threshold quantity: 1Gi, available: 0. "),
+            "OutOfDisk",
         ),
+        (evicted("Pod ephemeral local storage usage exceeds the total limit of containers 1Gi. "), "OutOfDisk"),
+        (evicted('Usage of EmptyDir volume "work" exceeds the limit "1Gi". '), "OutOfDisk"),
+        ([pod(0), pod(1, ended(50, cause="GpuOutOfMemory"))], "GpuOutOfMemory"),
+        ([pod(0, ended(40, cause="PeerLost")), pod(1, ended(50, cause="Stalled"))], "Stalled"),
+        ([pod(0, ended(50, cause="Stalled")), pod(1, more_conditions=SILENT)], "Interrupted"),
+        ([pod(0), pod(1, more_conditions=SILENT)], None),
         ([pod(0), pod(1, disrupted=50, phase="Failed", reason="Terminated")], "Interrupted"),
         ([pod(0), pod(1, ended(50, cause="FromANewerImage"))], "FromANewerImage"),
     ],
@@ -81,31 +58,6 @@ def test_the_first_cause_ends_an_attempt(pods, reason):
 
 def test_pods_that_vanished_cost_no_retry():
     assert first_cause({"status": {"conditions": [{"type": "Failed", "status": "True"}]}}, []).reason == "Interrupted"
-
-
-class World:
-    """Applies each plan, as the API server would."""
-
-    def __init__(self, **sections):
-        self.owner = manifest(parallel={"nodes": 2}, **sections)
-        self.owner["metadata"] |= {"namespace": "ml", "uid": "uid", "generation": 1}
-        self.jobs, self.events, self.image, self.second = [], [], "trainer:1", 0
-        self.step()
-
-    def step(self, *pods, after=1, report=None):
-        self.second += after
-        seen = Observed(self.owner, START + timedelta(seconds=self.second), True, self.jobs, list(pods), report)
-        plan = decide(seen, Config(trainer_image=self.image))
-        for job in plan.create:
-            job["metadata"]["uid"] = job["metadata"]["name"]
-        self.jobs = [job for job in self.jobs if job not in plan.delete] + plan.create
-        self.events += [event["reason"] for event in events_for(self.owner, plan.status, seen.now)]
-        self.owner["status"] = plan.status.plain()
-        return plan.status
-
-    def edit(self, **sections):
-        self.owner["spec"] |= sections
-        self.owner["metadata"]["generation"] += 1
 
 
 def test_a_pass_that_sees_nothing_new_writes_nothing():
@@ -157,6 +109,14 @@ def test_an_upgrade_changes_the_image_only_of_a_job_that_has_not_started(pods, r
     assert world.step(*pods).restarts == restarts
 
 
+def test_a_pod_that_crashed_stays_for_its_log_unless_another_container_keeps_it_running():
+    for phase, attempts in (("Failed", [0, 1]), ("Running", [])):
+        world, crashed = World(), pod(0, ended(1, cause="Crashed"), phase=phase)
+        world.step(crashed)
+        world.step(crashed, after=60)
+        assert world.attempts == attempts
+
+
 def test_an_edit_that_meets_a_failure_still_gets_its_attempt():
     world = World()
     world.edit(training={"microBatchTokens": 8})
@@ -176,7 +136,7 @@ def test_pods_that_outlive_their_job_are_removed(phase, jobs):
 def test_a_claim_that_another_node_holds_is_named_with_the_access_mode_to_use():
     waiting = pod(1, initContainerStatuses=[], containerStatuses=[], phase="Pending")
     message = 'Multi-Attach error for volume "pvc-1" Volume is already used by pod(s) pod-0'
-    event = {"involvedObject": {"uid": "pod-1"}, "reason": "FailedAttachVolume", "message": message}
+    event = {"involvedObject": {"uid": "pod-0-1"}, "reason": "FailedAttachVolume", "message": message}
     found = obstacle({"spec": {"completions": 1}}, [waiting], [event])
     assert (found.reason, message in found.message, "ReadWriteMany" in found.message) == (
         "VolumeUnavailable",

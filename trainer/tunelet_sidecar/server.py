@@ -44,7 +44,9 @@ def serve_status(work: WorkDir, address: str, port: int) -> None:
 
         def do_GET(self) -> None:
             if self.path == "/status":
-                self._send(work.report().model_dump_json(exclude_none=True).encode(), "application/json")
+                report = work.report()
+                report.awaits_peers = not (work.pulses.exists() or work.is_trained())
+                self._send(report.model_dump_json(exclude_none=True).encode(), "application/json")
             elif self.path == "/metrics":
                 self._send(generate_latest(_Training(work)), CONTENT_TYPE_PLAIN_0_0_4)
             else:

@@ -29,7 +29,7 @@ from tunelet_sidecar.resuming import Origin, adopt, fetch_newest, find_origin
 from tunelet_sidecar.storage import open_store
 from tunelet_trainer.data.batches import total_steps
 from tunelet_trainer.model.fingerprint import check_base
-from tunelet_trainer.process import failure_of, finish, log, start_logging
+from tunelet_trainer.process import failure_of, finish, importing, log, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import Staged, WorkDir, write
 
@@ -206,7 +206,8 @@ def main() -> None:
     start_logging(f"stage {work.placement.node}")
     on_stop(lambda: finish(work, Failure.because(Reason.INTERRUPTED, "Stopped while staging")))
     try:
-        write(work.storage_file, stage(work))
+        with importing():  # It imports as it goes, and holds no tensors.
+            write(work.storage_file, stage(work))
     except Exception as error:
         finish(work, failure_of(error, "stage"))
     finish(work, None)

@@ -4,6 +4,8 @@ import math
 import shutil
 import time
 
+from torch.distributed.checkpoint.api import CheckpointException
+
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import METRICS, StepMetrics, best_of, parse_metrics, step_name
 from tunelet_trainer import checkpoint, watchdog
@@ -102,8 +104,11 @@ class Trainer:
         if supersedes and self.gang.leads_pod:
             shutil.rmtree(work.held, ignore_errors=True)
         watchdog.beat()
-        with talking_to_peers():
-            checkpoint.save(self.stepper.state(), work.saving)
+        try:
+            with talking_to_peers():
+                checkpoint.save(self.stepper.state(), work.saving)
+        except CheckpointException as error:  # It is no `Exception`.
+            raise RuntimeError(f"The checkpoint could not be written: {error}") from error
         if self.gang.rank == 0:
             self.stepper.learner.describe(work.saving, staged.model_name, staged.provenance.model_revision, self.base)
             shutil.copyfile(work.metrics, work.saving / METRICS)

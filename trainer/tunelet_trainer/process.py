@@ -1,8 +1,11 @@
 """What each of a pod's programs does about logging, unforeseen errors, and its last words."""
 
+import gc
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from tunelet_api.reasons import JobError, Reason, Retry
@@ -16,6 +19,17 @@ def start_logging(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     # Ours alone: at lower levels the HTTP clients log signed URLs.
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Every restart waits for torch and transformers to load, and a fifth of that is the collector finding nothing."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def do_without_bitsandbytes() -> None:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import torch
 from torch.distributed import run
@@ -79,4 +78,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    os._exit(main())

@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,15 +19,16 @@ from tunelet_trainer.process import log
 from tunelet_trainer.workdir import WorkDir
 
 _SECONDS_TO_ANSWER = 1
+_PROGRESS_BYTES = 2**24
 _own: list[Path] = []
 
 
 def enlist(work: WorkDir, rank: int) -> None:
-    """In a worker. Its file tells its process id by name, its last sign of life by date, and takes its stack."""
+    """In a worker. Its file tells its process id by name, and its last sign of life by date."""
     work.pulses.mkdir(exist_ok=True)
-    draft, pulse = work.pulses / f".{rank}", work.pulses / f"{rank}-{os.getpid()}"
-    faulthandler.register(signal.SIGUSR1, draft.open("a"))
-    _own[:] = [draft.rename(pulse)]
+    _own[:] = [pulse := work.pulses / f"{rank}-{os.getpid()}.pulse"]
+    faulthandler.register(signal.SIGUSR1, pulse.with_suffix(".stack").open("a"))
+    pulse.touch()
 
 
 def beat() -> None:
@@ -38,52 +40,68 @@ def leave() -> None:
     _own.pop().unlink()
 
 
+def _process(pulse: Path) -> int:
+    return int(pulse.stem.partition("-")[2])
+
+
+def _transferred(pulse: Path) -> int:
+    """A large model or checkpoint takes long within one call of a library, but keeps a disk busy."""
+    with suppress(OSError):  # Only Linux tells.
+        return sum(map(int, re.findall(r"(?:char|_bytes): (\d+)", Path(f"/proc/{_process(pulse)}/io").read_text())))
+    return 0
+
+
+def _signal(pulses: Iterable[Path], number: int) -> None:
+    for pulse in pulses:
+        with suppress(ProcessLookupError):
+            os.kill(_process(pulse), number)
+
+
 class Watchdog:
     def __init__(self, work: WorkDir) -> None:
-        self._work, self._seconds = work, work.job.spec.run.stall_seconds
-        self._heard: object = None
-        self._since, self._warned = time.monotonic(), False
+        self._work, self._seconds = work, work.placement.stall_seconds
+        self._heard: dict[Path, tuple[int, int]] = {}
+        self._checked, self._silence, self._warned = time.monotonic(), 0.0, False
 
-    def _pulses(self) -> dict[Path, int]:
+    def _listen(self) -> None:
+        heard, last, self._checked = {}, self._checked, time.monotonic()
         with suppress(FileNotFoundError):  # A worker has just left.
-            return {path: path.stat().st_mtime_ns for path in sorted(self._work.pulses.glob("[0-9]*"))}
-        return {}
+            pulses = sorted(self._work.pulses.glob("*.pulse"))
+            heard = {pulse: (pulse.stat().st_mtime_ns, _transferred(pulse) // _PROGRESS_BYTES) for pulse in pulses}
+        # Time in which this process stood still too, as on a laptop that sleeps, is nobody's hang.
+        self._silence += min(self._checked - last, 2 * _SECONDS_TO_ANSWER)
+        if not heard or heard != self._heard:
+            self._heard, self._silence, self._warned = heard, 0, False
 
     def check(self) -> Failure | None:
         """Ends the workers if they have stalled."""
-        if not (pulses := self._pulses()) or pulses != self._heard:
-            self._heard, self._since, self._warned = pulses, time.monotonic(), False
-        silence = time.monotonic() - self._since
+        self._listen()
         # Also at half time: the pod whose clock runs out first takes the others with it.
-        if silence < (self._seconds if self._warned else self._seconds / 2):
+        if self._silence < (self._seconds if self._warned else self._seconds / 2):
             return None
-        places, self._warned = self._log_stacks(list(pulses), round(silence)), True
-        if silence < self._seconds:
+        places, self._warned = self._log_stacks(), True
+        self._listen()
+        if self._silence < self._seconds:
             return None
         cause = f"No process of pod {self._work.placement.node} has got on for {self._seconds} seconds: {places}"
         self._work.record_failure(failure := Failure.because(Reason.STALLED, cause))
-        self._signal(list(pulses), signal.SIGKILL)
+        _signal(self._heard, signal.SIGKILL)
         return failure
 
-    def _signal(self, pulses: list[Path], number: int) -> None:
-        for pulse in pulses:
-            with suppress(ProcessLookupError):
-                os.kill(int(pulse.name.partition("-")[2]), number)
-
-    def _log_stacks(self, pulses: list[Path], silence: int) -> str:
+    def _log_stacks(self) -> str:
         """Gives where each rank stands, in a few words."""
-        self._signal(pulses, signal.SIGUSR1)
+        files, places = [pulse.with_suffix(".stack") for pulse in self._heard], []
+        for file in files:
+            os.truncate(file, 0)
+        _signal(self._heard, signal.SIGUSR1)
         time.sleep(_SECONDS_TO_ANSWER)
-        parts, places = [], []
-        for pulse in filter(Path.exists, pulses):
-            rank, stack = pulse.name.partition("-")[0], pulse.read_text(encoding="utf-8", errors="replace")
-            os.truncate(pulse, 0)
+        for file in files:
+            rank, stack = file.name.partition("-")[0], file.read_text(encoding="utf-8", errors="replace")
             # The main thread comes last.
             tops = re.findall(r'first\):\n +File "(?:.*/)?(.*)", line (\d+) in (.*)', stack)
             places.append(f"rank {rank} " + ("is in {2} ({0}:{1})".format(*tops[-1]) if tops else "does not answer"))
-            parts.append(f"After {silence} s without progress, {places[-1]}\n{stack}".rstrip())
-            log.warning("%s", parts[-1])
-        with self._work.stacks.open("a", encoding="utf-8") as file:
-            file.writelines(f"{part}\n\n" for part in parts)
-        self._heard = self._pulses()  # Answering is no progress.
+            text = f"After {self._silence:.0f} s without progress, {places[-1]}\n{stack}".rstrip()
+            log.warning("%s", text)
+            with self._work.stacks.open("a", encoding="utf-8") as kept:
+                kept.write(f"{text}\n\n")
         return "; ".join(places)

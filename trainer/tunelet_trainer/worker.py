@@ -6,9 +6,8 @@ import torch
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer import watchdog
-from tunelet_trainer.loop import Trainer
 from tunelet_trainer.parallel.gang import Gang, is_lost_contact, peer_lost
-from tunelet_trainer.process import do_without_bitsandbytes, failure_of, start_logging
+from tunelet_trainer.process import do_without_bitsandbytes, failure_of, importing, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir
 
@@ -23,9 +22,10 @@ def main() -> None:
         stored_quantized = b"quantization_config" in (work.staged.model_dir / "config.json").read_bytes()
         if not (work.job.spec.model.quantization or stored_quantized):
             do_without_bitsandbytes()
+        with importing():
+            from tunelet_trainer.loop import Trainer
         watchdog.enlist(work, int(os.environ["RANK"]))
-        spec = work.job.spec
-        gang = Gang(int(os.environ["LOCAL_RANK"]), spec.parallel.expert_parallel, spec.run.stall_seconds)
+        gang = Gang(int(os.environ["LOCAL_RANK"]), work.job.spec.parallel.expert_parallel, work.placement.stall_seconds)
         Trainer(work, gang).run()
         gang.leave()
         watchdog.leave()
@@ -42,3 +42,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # Taking torch down takes a second, which would be an eviction's.

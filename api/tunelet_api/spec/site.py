@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tunelet_api.placement import STALL_SECONDS
 from tunelet_api.schema import Section
 from tunelet_api.spec.values import STORES, Count, Name, Quantities, Uri, Whole, amount, readable
 
@@ -68,4 +69,4 @@ class Run(Section):
 
     @property
     def stall_seconds(self) -> int:
-        return self.stall_timeout_seconds or 1800
+        return self.stall_timeout_seconds or STALL_SECONDS

@@ -3,13 +3,14 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import Field, WithJsonSchema
+from pydantic import AfterValidator, Field, WithJsonSchema
 from pydantic.alias_generators import to_snake
 
 from tunelet_api.schema import Rule
 
 _ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
 INT32 = 2**31 - 1
+_MOST_LEVELS = 32
 
 # The API server accepts a CEL rule only over values of bounded size.
 Name = Annotated[str, Field(min_length=1, max_length=253)]
@@ -18,7 +19,20 @@ Count = Annotated[int, Field(ge=1, le=INT32)]
 Whole = Annotated[int, Field(ge=0, le=INT32)]
 Column = Annotated[Whole | Name, WithJsonSchema({"x-kubernetes-int-or-string": True})]
 Quantities = dict[str, Annotated[str | int | float, WithJsonSchema(_ANYTHING)]]
-FreeForm = Annotated[dict[str, Any], WithJsonSchema({"type": "object", **_ANYTHING})]
+
+
+def _shallow(value: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [value]
+    for _ in range(_MOST_LEVELS):
+        # By identity, as YAML's anchors can name one list a billion times.
+        inner = (item for part in level for item in (part.values() if isinstance(part, dict) else part))
+        level = list({id(item): item for item in inner if isinstance(item, dict | list)}.values())
+    if level:
+        raise ValueError(f"is nested more than {_MOST_LEVELS} levels deep")
+    return value
+
+
+FreeForm = Annotated[dict[str, Any], AfterValidator(_shallow), WithJsonSchema({"type": "object", **_ANYTHING})]
 
 
 _SOURCES = ("hf://", "s3://", "pvc://")

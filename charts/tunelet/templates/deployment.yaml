@@ -18,7 +18,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tunelet.labels" . | nindent 4 }}
 spec:
-  replicas: {{ dig "replicas" 2 .Values.operator }}
+  replicas: {{ dig "replicas" 1 .Values.operator }}
   # So that two releases never take turns at one job. Running jobs do not need the operator while it is replaced.
   strategy: {type: Recreate}
   selector:

@@ -18,7 +18,7 @@ metadata:
   labels: {{- include "tunelet.labels" $ | nindent 4 }}
 rules:
   # Deleting is for run.ttlSecondsAfterFinished.
-  - {apiGroups: [tunelet.dev], resources: [finetunejobs], verbs: [list, watch, delete]}
+  - {apiGroups: [tunelet.dev], resources: [finetunejobs], verbs: [get, list, watch, delete]}
   - {apiGroups: [tunelet.dev], resources: [finetunejobs/status], verbs: [update]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [services, events], verbs: [list, watch, create]}

@@ -94,12 +94,14 @@ class _Process:
         """For the backward pass. `span` is the number of keys that a query is held against."""
         spec, casts = self.spec, self.bytes < 4 and self.trained_bytes == 4
         # Autocast makes a copy for each reader, and so does dropout.
-        copies = sum(width * (readers if casts or spec.lora.dropout else 1) for width, readers in block.inputs)
+        copies = block.copied_inputs if casts or spec.lora.dropout else block.inputs
         values = block.activations + copies + 2 * block.adapted_outputs * spec.lora.dora
         per_token = values * self.bytes + block.norms * (4 + self.residual_bytes * self.full)
-        if block is not self.sizes.rest:
-            eager = spec.model.attention == "eager"
-            per_token += span * (self.sizes.heads * (4 + self.bytes % 4) if eager else self.bytes * masked)
+        unfused = self.sizes.narrow_values and self.device == "cpu" and spec.model.attention != "flash"
+        if block is not self.sizes.rest and (unfused or spec.model.attention == "eager"):
+            per_token += block.repeated * self.bytes + span * self.sizes.heads * (4 + self.bytes % 4)
+        elif block is not self.sizes.rest and masked:
+            per_token += (block.repeated + span) * self.bytes
         cast = block.dense.trained * casts + block.experts.trained * (self.bytes < 4) / spec.parallel.expert_parallel
         return per_token * tokens + cast * self.bytes
 

@@ -37,10 +37,14 @@ class Block:
     dense: Weights = field(default_factory=Weights)
     experts: Weights = field(default_factory=Weights)
     activations: int = 0
+    repeated: int = 0
+    """Keys and values that are copied for each head, which only attention with a mask does."""
     norms: int = 0
     """What is normalised, in float32 whatever the precision."""
-    inputs: list[tuple[int, int]] = field(default_factory=list)
-    """The width of each input of layers that learn, and how many of them read it."""
+    inputs: int = 0
+    """What the layers that learn have read, where they share it with each other and with attention."""
+    copied_inputs: int = 0
+    """The same where each keeps a copy."""
     adapted_outputs: int = 0
 
 
@@ -52,6 +56,8 @@ class Sizes:
     vocabulary: int
     heads: int
     experts: int
+    narrow_values: bool
+    """Attention's values are narrower than its keys, as DeepSeek's are."""
 
     @property
     def weights(self) -> Weights:
@@ -64,7 +70,7 @@ def _shape(linear: nn.Module) -> tuple[int, int]:
     return (first, second) if isinstance(linear, Conv1D) else (second, first)
 
 
-def _count_linear(block: Block, modules: dict[str, nn.Module], width: int) -> None:
+def _count_linear(block: Block, modules: dict[str, nn.Module], width: int, shared_keys: float) -> None:
     groups: dict[str, list[tuple[int, int, bool]]] = defaultdict(list)
     for name, module in modules.items():
         if isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name:
@@ -75,14 +81,20 @@ def _count_linear(block: Block, modules: dict[str, nn.Module], width: int) -> No
     for name, group in groups.items():
         inner = max((inputs for inputs, outputs, _ in group if outputs == width), default=0)
         # Queries, keys, values and the result; or a gate, its activation, and what that multiplies.
-        block.activations += inner * (4 if "attn" in name or "attention" in name else 3)
+        attends = "attn" in name or "attention" in name
+        repeated = round(2 * inner * (1 - shared_keys)) * attends
+        block.activations += inner * (4 if attends else 3) - repeated
+        block.repeated += repeated
         read = [inputs for inputs, _, learns in group if learns]
-        block.inputs += [(inputs, read.count(inputs)) for inputs in set(read)]
+        block.inputs += sum(set(read) - ({inner} if attends and inner != width else set()))
+        block.copied_inputs += sum(read)
 
 
 def _block(modules: dict[str, nn.Module], learner: Learner, linear: set[nn.Module], seen: set[int]) -> Block:
     block, width = Block(), embedding_width(learner.model)
     config, routed = learner.model.config.get_text_config(), set(fused_experts(learner.model).values())
+    heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
     for name, module in modules.items():
         weights = block.experts if module in routed else block.dense
         own = [parameter for parameter in module.parameters(recurse=False) if id(parameter) not in seen]
@@ -95,20 +107,22 @@ def _block(modules: dict[str, nn.Module], learner: Learner, linear: set[nn.Modul
             else:
                 weights.frozen += parameter.numel()
         if own and "Norm" in type(module).__name__:
-            per_head = name.endswith(("q_norm", "k_norm")) and own[0].numel() < width
-            block.norms += own[0].numel() * (config.num_attention_heads if per_head else 1)
+            per_head = (
+                {"q_norm": heads, "k_norm": key_heads} if own[0].numel() == getattr(config, "head_dim", 0) else {}
+            )
+            block.norms += own[0].numel() * per_head.get(name.rpartition(".")[2], 1)
         if module in routed:
             stack = module.get_parameter("down_proj")
             inner, learns = stack[0].numel() // width, any(parameter.requires_grad for parameter in own)
             block.activations += getattr(config, "num_experts_per_tok", 2) * (
                 (3 + learns) * inner + (1 + learns) * width
             )
-    _count_linear(block, modules, width)
+    _count_linear(block, modules, width, key_heads / heads)
     return block
 
 
 def sizes_of(learner: Learner) -> Sizes:
-    model, seen = learner.model, set[int]()
+    model, config, seen = learner.model, learner.model.config.get_text_config(), set[int]()
     linear, layers = quantizable(model), layers_of(model).values()
     blocks = [_block(dict(layer.named_modules()), learner, linear, seen) for layer in layers]
     inside = {module for layer in layers for module in layer.modules()}
@@ -118,6 +132,7 @@ def sizes_of(learner: Learner) -> Sizes:
         rest=rest,
         width=embedding_width(model),
         vocabulary=len(model.get_output_embeddings().weight),
-        heads=getattr(model.config.get_text_config(), "num_attention_heads", 0),
+        heads=getattr(config, "num_attention_heads", 0),
+        narrow_values=hasattr(config, "qk_nope_head_dim"),
         experts=min((len(m.get_parameter("down_proj")) for m in fused_experts(model).values()), default=0),
     )

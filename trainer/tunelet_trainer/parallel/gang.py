@@ -6,8 +6,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.api import CheckpointException
 
+from tunelet_api.placement import STALL_SECONDS
 from tunelet_api.reasons import JobError, Reason
 
 
@@ -26,8 +26,6 @@ def talking_to_peers() -> Iterator[None]:
     """Marks a failed exchange, so that status shows the failure of the process that went away instead."""
     try:
         yield
-    except CheckpointException as error:
-        raise RuntimeError(f"The checkpoint could not be written or read: {error}") from error
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # gloo raises nothing more particular.
@@ -35,7 +33,7 @@ def talking_to_peers() -> Iterator[None]:
 
 
 class Gang:
-    def __init__(self, local_rank: int, expert_parallel: int, stall_seconds: int = 1800) -> None:
+    def __init__(self, local_rank: int, expert_parallel: int, stall_seconds: int = STALL_SECONDS) -> None:
         patience = timedelta(seconds=stall_seconds, minutes=30)  # The watchdog comes first, and has more to tell.
         self.device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
         if self.device.type == "cuda":

@@ -1,0 +1,184 @@
+"""The operator under many jobs, against creating the same objects directly. It needs the throwaway cluster.
+
+Usage: python -m benchmarks.scale
+"""
+
+import asyncio
+import base64
+import json
+import re
+import ssl
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import aiohttp
+
+from benchmarks.local import manifest
+from devcluster.installation import NAMESPACE, Client
+from devcluster.target import tunelet_on_a_cluster
+from tunelet_api.spec import FineTuneJob
+from tunelet_operator import children
+from tunelet_operator.config import Config
+from tunelet_operator.kube import RESOURCES
+from tunelet_operator.kueue import QUEUE_LABEL
+
+Object = dict[str, Any]
+
+SIZES, SINGLES, CONNECTIONS = (100, 1000), 31, 16
+IDLE_SECONDS = 130  # The operator lists everything once in this time.
+SPEC = {"model": {"uri": "s3://b/model"}, "data": {"train": ["s3://b/train.jsonl"]}, "output": {"uri": "s3://b/out"}}
+KINDS = ("FineTuneJob", "Service", "NetworkPolicy", "Job")
+
+
+class Api:
+    def __init__(self, client: Client) -> None:
+        settings = json.loads(client.kubectl("config", "view", "--raw", "--flatten", "--minify", "--output=json"))
+        cluster, token = settings["clusters"][0]["cluster"], settings["users"][0]["user"]["token"]
+        trust = ssl.create_default_context(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
+        self.session = aiohttp.ClientSession(
+            cluster["server"],
+            headers={"Authorization": f"Bearer {token}"},
+            connector=aiohttp.TCPConnector(ssl=trust),
+            timeout=aiohttp.ClientTimeout(None),
+            raise_for_status=True,
+            read_bufsize=2**20,
+        )
+
+    def path(self, kind: str, namespace: str) -> str:
+        group, version, plural = RESOURCES[kind]
+        return f"/{f'apis/{group}' if group else 'api'}/{version}/namespaces/{namespace}/{plural}"
+
+    async def create(self, new: Object, namespace: str) -> Object:
+        async with self.session.post(self.path(new["kind"], namespace), json=new) as reply:
+            created: Object = await reply.json()
+        return created
+
+    async def apply(self, namespace: str, number: int) -> Object:
+        """Its pods are held back: no Kueue is there to admit it."""
+        job = manifest(f"job-{number}", SPEC)
+        job["metadata"]["labels"] = {QUEUE_LABEL: "none"}
+        return await self.create(job, namespace)
+
+    async def items(self, kind: str, namespace: str) -> list[Object]:
+        async with self.session.get(self.path(kind, namespace)) as reply:
+            return list((await reply.json())["items"])
+
+    async def writes(self) -> int:
+        """By the API server's own count."""
+        resources = "|".join(RESOURCES[kind][2] for kind in (*KINDS, "Event"))
+        async with self.session.get("/metrics") as reply:
+            verbs = "POST|PUT|PATCH|APPLY|DELETE"
+            pattern = rf'^apiserver_request_total{{.*resource="(?:{resources})".*verb="(?:{verbs})".* (\d+)$'
+            return sum(map(int, re.findall(pattern, await reply.text(), re.MULTILINE)))
+
+    async def settle(self, namespace: str) -> None:
+        """Kubernetes' own controllers work through the new objects at 20 a second."""
+        while not all(job["status"] for job in await self.items("Job", namespace)):
+            await asyncio.sleep(5)
+        last = -1
+        while last != (last := await self.writes()):
+            await asyncio.sleep(5)
+
+
+async def _each(count: int, work: Callable[[int], Awaitable[object]]) -> None:
+    numbers = iter(range(count))
+
+    async def connection() -> None:
+        for number in numbers:
+            await work(number)
+
+    await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
+
+
+async def _directly(api: Api, namespace: str, count: int, config: Config) -> float:
+    """No status and no event is written here, and the children are built before the clock starts."""
+    owner = await api.apply(namespace, -1)
+    parts = [*children.fixtures(owner, config), children.batch_job(owner, FineTuneJob.model_validate(owner), 0, config)]
+    texts, own = (
+        [json.dumps(part) for part in parts],
+        (owner["metadata"]["uid"], parts[0]["metadata"]["name"], "job--1"),
+    )
+
+    async def one(number: int) -> None:
+        theirs = ((await api.apply(namespace, number))["metadata"]["uid"], f"child-{number}", f"job-{number}")
+        for text in texts:
+            for old, new in zip(own, theirs, strict=True):
+                text = text.replace(old, new)
+            await api.create(json.loads(text), namespace)
+
+    started = time.perf_counter()
+    await _each(count, one)
+    return time.perf_counter() - started
+
+
+async def _by_the_operator(api: Api, namespace: str, count: int) -> float:
+    """The operator writes a job's status after it has made its children."""
+    async with api.session.get(api.path("FineTuneJob", namespace), params={"watch": "true"}) as watch:
+        started, done = time.perf_counter(), set[str]()
+        applying = asyncio.create_task(_each(count, lambda number: api.apply(namespace, number)))
+        while len(done) < count:
+            if b'"Queued"' in (line := await watch.content.readline()):
+                done.add(json.loads(line)["object"]["metadata"]["name"])
+        seconds = time.perf_counter() - started
+        await applying
+    assert [len(await api.items(kind, namespace)) for kind in KINDS] == [count] * len(KINDS)
+    return seconds
+
+
+async def _latency(api: Api, namespace: str) -> float:
+    seconds = []
+    async with api.session.get(api.path("Job", namespace), params={"watch": "true"}) as watch:
+        for number in range(SINGLES):
+            started = time.perf_counter()
+            uid = (await api.apply(namespace, number))["metadata"]["uid"]
+            while uid.encode() not in await watch.content.readline():
+                pass
+            seconds.append(time.perf_counter() - started)
+            await asyncio.sleep(0.3)
+    return statistics.median(seconds)
+
+
+async def _measure(client: Client) -> None:
+    api, container = (
+        Api(client),
+        client.get("deployment", "tunelet-test-operator")["spec"]["template"]["spec"]["containers"][0],
+    )
+    config, ours = Config.model_validate_json(container["env"][0]["value"]), {}
+    async with api.session:
+        print("| jobs | the operator | directly | ratio |\n|---|---|---|---|")
+        for count in SIZES:
+            direct = await _directly(api, f"direct-{count}", count, config)
+            await api.settle(f"direct-{count}")
+            ours[count] = await _by_the_operator(api, f"ours-{count}", count)
+            await api.settle(f"ours-{count}")
+            print(f"| {count:,} | {ours[count]:.1f} s | {direct:.1f} s | {ours[count] / direct:.2f} |", flush=True)
+        print(f"\n{SIZES[1]:,} take {ours[SIZES[1]] / ours[SIZES[0]]:.1f} times as long as {SIZES[0]}")
+        before = await api.writes()
+        await asyncio.sleep(IDLE_SECONDS)
+        print(f"Writes in {IDLE_SECONDS} idle seconds: {await api.writes() - before}")
+        print(f"From apply to the batch Job, beside all those: {await _latency(api, 'ours-1'):.3f} s at the median")
+    peak = re.findall(
+        r"VmHWM:\s*(\d+)", client.kubectl("exec", client.acting_operator(), "--", "cat", "/proc/1/status")
+    )
+    print(f"The acting replica's peak resident memory: {int(peak[0]) * 1024 / 1e6:.0f} MB")
+
+
+def main() -> None:
+    served = [f"ours-{count}" for count in (1, *SIZES)]
+    namespaces = [*served, *(f"direct-{count}" for count in SIZES)]
+    with tunelet_on_a_cluster() as site:
+        client = site.client
+        for namespace in namespaces:
+            client.kubectl("create", "namespace", namespace)
+        client.upgrade(f"namespaces={{{','.join((NAMESPACE, *served))}}}")
+        try:
+            asyncio.run(_measure(client))
+        finally:
+            client.run("helm", "rollback", "tunelet-test", "--wait")
+            client.kubectl("delete", "namespace", *namespaces, "--wait=false")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""`tunelet plan`, and the same check in `stage`. benchmarks/plan.py holds the memory against real runs."""
+
+import re
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tests.kit import gang, reference, tiny
+from tests.kit.local import write_job
+from tests.kit.manifests import spec_of
+from tunelet_api.spec.values import amount
+from tunelet_cli.manifest import UserError, load_job
+from tunelet_cli.plan import show
+from tunelet_trainer.memory.estimate import estimate
+from tunelet_trainer.memory.sizes import sizes_of
+from tunelet_trainer.model.base import outline
+from tunelet_trainer.model.learner import Learner
+
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A fifth of the layers of Llama 3 70B, and no weights."""
+    folder = tmp_path_factory.mktemp("large")
+    AutoConfig.for_model("llama", vocab_size=128256, num_hidden_layers=16, **LLAMA_70B).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def plan(tiny_data, tmp_path, capsys):
+    def plan(model, gpu_memory=None, **sections):
+        return show(load_job(write_job(tmp_path, model, tiny_data, **sections)), gpu_memory), capsys.readouterr().out
+
+    return plan
+
+
+def test_steps_tokens_and_parameters_are_those_of_a_plain_loop(plan, tiny_model):
+    code, text = plan(tiny_model, training=gang.TRAINING)
+    model = reference.adapted(reference.base(tiny_model))
+    tokens = sum(step["tokens"] for step in reference.fit(model, tiny.conversations(), gang.TRAINING))
+    trained, total = model.get_nb_trainable_parameters()
+    assert (code, re.findall(r"(?:Steps|Tokens) +([\d,]*\d)", text)) == (0, ["5", f"{tokens:,}"])
+    assert f"{total:,} parameters, {trained:,} of them trained" in text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sections", "expected"),
+    [
+        (8, {}, {"parallel.strategy": "fsdp"}),
+        (1, {}, {"parallel.strategy": "deepspeed", "parallel.deepspeed.offloadParams": "true"}),
+        (8, {"method": "full"}, {"parallel.strategy": "fsdp", "parallel.nodes": "4"}),
+    ],
+)
+def test_a_layout_that_is_offered_fits_when_it_is_taken(plan, large, gpus, sections, expected, tmp_path):
+    resources = {"limits": {"nvidia.com/gpu": gpus, "memory": "64Gi"}}
+    code, text = plan(large, "32Gi", resources=resources, **sections)
+    changes = dict(re.findall(r"^  ([\w.]+): (\w+)$", text, re.MULTILINE))
+    assert (code, expected.items() <= changes.items()) == (1, True), text
+    for field, value in changes.items():
+        *parents, name = field.split(".")
+        section = sections = dict(sections)
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[name] = int(value) if value.isdigit() else {"true": True}.get(value, value)
+    assert plan(large, "32Gi", resources=resources, **sections)[0] == 0
+
+
+def test_a_gpu_of_unknown_size_gets_no_verdict(plan, large):
+    code, text = plan(large, resources={"limits": {"nvidia.com/gpu": 1}})
+    assert (code, "Give --gpu-memory" in text) == (0, True)
+    with pytest.raises(UserError, match="add a unit"):
+        plan(large, "80")
+
+
+def test_stage_warns_before_it_looks_for_weights(large, tiny_data, tmp_path, monkeypatch, caplog):
+    small = gang.placement(tmp_path).model_copy(update={"memory": 2**35})
+    monkeypatch.setattr(
+        gang, "placement", lambda root: small.model_copy(update={"work_dir": root, "job_file": root / "job.json"})
+    )
+    with pytest.raises(Exception, match="has no safetensors weights"):
+        gang.staged(tmp_path, large, tiny_data)
+    assert re.search(r"needs about 6\d\.\d GiB of memory, and has 32.0 GiB", caplog.text)
+    assert re.search(r"It would fit with parallel.nodes: \d, parallel.strategy: fsdp", caplog.text)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "mixtral", "deepseek_v3"])
+def test_the_activations_are_about_what_autograd_keeps(family, method, saved):
+    folder, spec, ids = saved(family, num_hidden_layers=8), spec_of(method=method, lora={}), torch.arange(200)[None]
+    learner, model = Learner(outline(folder, spec), spec), reference.base(folder, attn_implementation="sdpa")
+    if learner.adapter:
+        model = reference.adapted(model, r=1, target_modules=learner.adapter.config.target_modules)
+    weights, kept = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}, {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = model(ids, labels=ids, use_cache=False)
+    gradients = 2 * output.logits.nbytes  # Of the logits and their log-probabilities.
+    expected = gradients + sum(size for address, size in kept.items() if address not in weights)
+    assert estimate(sizes_of(learner), spec, "cpu", 1, [[(200, 200)]]).activations == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("80Gi", 80 * 2**30), ("1.5G", 15e8), ("2k", 2000), ("3e2", 300), ("2000m", 2), (4, 4)]
+)
+def test_a_quantity_is_read_as_kubernetes_reads_it(text, value):
+    assert amount(text) == value

@@ -1,0 +1,75 @@
+"""`tunelet pull` and `tunelet generate`, on an output that no cluster is needed for."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.kit import gang, results, tiny
+from tests.kit.local import tunelet
+from tunelet_cli.cluster import Cluster
+from tunelet_cli.generate import Options, generate
+from tunelet_cli.manifest import UserError
+from tunelet_cli.results import find, pull
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def output(tiny_model, tiny_data, tmp_path_factory):
+    sections = {"data": {"systemPrompt": "Be brief."}, "output": {"merged": True}, "checkpoint": {"everySteps": 3}}
+    return gang.train(tmp_path_factory.mktemp("job"), tiny_model, tiny_data, **sections)
+
+
+def found(source, merged=False, step=None, endpoint=None):
+    return find(str(source), Cluster(), merged, step, endpoint)
+
+
+def test_a_result_is_pulled_from_a_bucket_by_its_outputs_uri_or_its_own(output, s3, bucket, minio, tmp_path):
+    for path in filter(lambda path: path.is_file(), output.rglob("*")):
+        s3.upload_file(str(path), bucket, f"run/{path.relative_to(output)}")
+    assert tunelet("pull", f"s3://{bucket}/run/", "--endpoint", minio, cwd=tmp_path).stdout == "run\n"
+    pull(found(f"s3://{bucket}/run/merged", endpoint=minio), tmp_path / "merged")
+    pull(found(f"s3://{bucket}/run", step=3, endpoint=minio), tmp_path / "third")
+    for folder, original in (("run", "final"), ("merged", "merged"), ("third", "exports/step-00000003")):
+        results.assert_whole(tmp_path / folder)
+        assert (tmp_path / folder / "manifest.json").read_bytes() == (output / original / "manifest.json").read_bytes()
+
+
+def test_a_file_that_has_changed_is_named_and_nothing_is_left(output, tmp_path):
+    weights = shutil.copytree(output / "final", tmp_path / "final") / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    with pytest.raises(UserError, match=r"adapter_model\.safetensors is missing or does not match"):
+        pull(found(tmp_path / "final"), tmp_path / "pulled")
+    assert [path.name for path in tmp_path.iterdir()] == ["final"]
+
+
+def test_a_manifest_cannot_name_a_file_outside_the_folder(output, tmp_path):
+    manifest = shutil.copytree(output / "final", tmp_path / "final") / "manifest.json"
+    content = json.loads(manifest.read_text())
+    content["files"]["../final/README.md"] = content["files"]["README.md"]
+    manifest.write_text(json.dumps(content))
+    with pytest.raises(UserError, match="no readable manifest"):
+        pull(found(tmp_path / "final"), tmp_path / "pulled")
+
+
+def plain_answer(model, text):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    prompt = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    with torch.no_grad():
+        tokens = model.generate(**prompt, max_new_tokens=6, do_sample=False, eos_token_id=[1, 2])
+    return tiny.tokenizer().decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def test_generate_answers_as_plain_peft_does_with_the_jobs_system_prompt(output, tiny_model, capsys):
+    from tunelet_cli.terminal import printable
+
+    model = results.load_strictly(tiny_model, output / "final")
+    after = [printable(plain_answer(model, text)) for text in ("red", "north é")]
+    with model.disable_adapter():
+        before = printable(plain_answer(model, "red"))
+    assert tunelet("generate", output, "--max-new-tokens=6", input="red\r\n\nnorth é").stdout == "\n".join([*after, ""])
+    generate(found(output, merged=True), ["red"], None, Options(None, 6, 0, False, False, None))
+    generate(found(output), ["red"], None, Options(None, 6, 0, False, True, None))
+    assert capsys.readouterr().out == f"{after[0]}\nbefore: {before}\nafter:  {after[0]}\n"

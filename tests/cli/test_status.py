@@ -1,0 +1,22 @@
+from rich.console import Console
+
+from tests.kit.world import World, pod
+from tunelet_api.report import Progress, Report, loss_curve
+from tunelet_cli.status import curve, view
+
+
+def test_the_curve_has_the_mean_of_each_stretch_and_falls_with_the_loss():
+    assert loss_curve([0, 4, 6, 7]) == [4, 2, 1]
+    assert loss_curve([step * (step + 1) / 2 for step in range(81)])[::39] == [1.5, 79.5]
+    assert curve([4, 2, 1]) == ["█    4", "█  ", "█  ", "█▆ ", "██▁  1"]
+
+
+def test_what_a_pod_reports_stays_text():
+    world, progress = (
+        World(run={"backoffLimit": 3}),
+        Progress.at(3, 9, 1.0).model_copy(update={"loss_curve": [1, 1, 1]}),
+    )
+    world.step(pod(0), pod(1), report=Report(progress=progress, notices=["[bold]\x1b[2J:fire:"]))
+    console = Console(record=True, width=100)
+    console.print(view(world.owner))
+    assert all(part in console.export_text(clear=False) for part in ("[bold]\\x1b[2J:fire:", "step 3 of 9 (33%)"))

@@ -1,0 +1,89 @@
+import json
+import subprocess
+
+import pytest
+from ruamel.yaml import YAML
+
+from tests.kit.manifests import manifest
+from tests.kit.parts import CHECKOUT
+from tunelet_operator import children, names
+from tunelet_operator.config import Config
+
+IMAGES = "operator.image=o,trainer.image=t"
+
+
+@pytest.fixture
+def template(program):
+    def template(values):
+        command = [program("helm"), "template", "ours", CHECKOUT / "charts/tunelet", "--namespace=system"]
+        options = ["--kube-version=1.34.0", "--set=crd.install=false", "--set", values]
+        return subprocess.run([*command, *options], capture_output=True, text=True)
+
+    return template
+
+
+@pytest.fixture
+def render(template):
+    def render(values=""):
+        done = template(f"{IMAGES},{values}".rstrip(","))
+        assert not done.returncode, done.stderr
+        objects = list(YAML(typ="safe").load_all(done.stdout))
+        (deployment,) = (found for found in objects if found["kind"] == "Deployment")
+        config = deployment["spec"]["template"]["spec"]["containers"][0]["env"][0]["value"]
+        return objects, Config.model_validate(json.loads(config))
+
+    return render
+
+
+@pytest.mark.parametrize(
+    ("values", "message"), [("operator.image=o", "trainer.image is required"), (f"{IMAGES},trainer.imge=t", "imge")]
+)
+def test_the_chart_refuses_missing_and_unknown_values(template, values, message):
+    done = template(values)
+    assert done.returncode
+    assert message in done.stderr
+
+
+def test_with_a_list_of_namespaces_the_operator_has_no_right_elsewhere(render):
+    objects, config = render("namespaces={a,b}")
+    bindings = [(o["kind"], o["metadata"]["namespace"]) for o in objects if o["kind"].endswith("Binding")]
+    assert (sorted(bindings), config.namespaces) == (
+        [("RoleBinding", name) for name in ("a", "b", "system")],
+        ["a", "b"],
+    )
+
+
+def test_the_values_of_a_release_that_had_fewer_still_do(render):
+    absent = ("namespaces", "networkPolicy", "serviceMonitor", "operator.replicas", "operator.logFormat")
+    config = render(",".join(f"{name}=null" for name in absent))[1]
+    assert (config.namespaces, config.status_readers) == ([], None)
+
+
+def children_of(config):
+    owner = manifest() | {"metadata": {"name": "test", "namespace": "ml", "uid": "uid"}}
+    return {child["kind"]: child for child in children.fixtures(owner, config)}
+
+
+def test_only_a_jobs_own_pods_reach_any_port_but_that_of_its_status(render):
+    objects, config = render()
+    policy, own = children_of(config)["NetworkPolicy"]["spec"], {"matchLabels": {names.UID_LABEL: "uid"}}
+    inside, outside = policy["ingress"]
+    assert (policy["podSelector"], inside, outside["ports"]) == (
+        own,
+        {"from": [{"podSelector": own}]},
+        [{"port": 8470}],
+    )
+    (deployment,) = (found for found in objects if found["kind"] == "Deployment")
+    assert outside["from"][0]["podSelector"] == deployment["spec"]["selector"]
+    assert children_of(render("networkPolicy.enabled=false")[1]).keys() == {"Service"}
+
+
+def test_each_service_monitor_finds_a_service_with_its_port(render):
+    objects, config = render("serviceMonitor.enabled=true,serviceMonitor.labels.release=prometheus")
+    services = [children_of(config)["Service"], *(found for found in objects if found["kind"] == "Service")]
+    monitors = [found for found in objects if found["kind"] == "ServiceMonitor"]
+    assert [monitor["metadata"]["labels"]["release"] for monitor in monitors] == ["prometheus"] * 2
+    for monitor in monitors:
+        wanted = monitor["spec"]["selector"]["matchLabels"].items()
+        (service,) = (service for service in services if wanted <= service["metadata"]["labels"].items())
+        assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
