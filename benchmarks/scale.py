@@ -29,6 +29,7 @@ Object = dict[str, Any]
 SIZES, SINGLES, CONNECTIONS = (100, 1000), 31, 16
 IDLE_SECONDS = 130  # The operator lists everything once in this time.
 SPEC = {"model": {"uri": "s3://b/model"}, "data": {"train": ["s3://b/train.jsonl"]}, "output": {"uri": "s3://b/out"}}
+WATCH = {"watch": "true", "resourceVersion": "0"}
 KINDS = ("FineTuneJob", "Service", "NetworkPolicy", "Job")
 
 
@@ -115,11 +116,11 @@ async def _directly(api: Api, namespace: str, count: int, config: Config) -> flo
 
 async def _by_the_operator(api: Api, namespace: str, count: int) -> float:
     """The operator writes a job's status after it has made its children."""
-    async with api.session.get(api.path("FineTuneJob", namespace), params={"watch": "true"}) as watch:
-        started, done = time.perf_counter(), set[str]()
+    async with api.session.get(api.path("FineTuneJob", namespace), params=WATCH) as watch:
+        started, done, lines = time.perf_counter(), set[str](), aiter(watch.content)
         applying = asyncio.create_task(_each(count, lambda number: api.apply(namespace, number)))
         while len(done) < count:
-            if b'"Queued"' in (line := await watch.content.readline()):
+            if b'"Queued"' in (line := await anext(lines)):
                 done.add(json.loads(line)["object"]["metadata"]["name"])
         seconds = time.perf_counter() - started
         await applying
@@ -129,11 +130,12 @@ async def _by_the_operator(api: Api, namespace: str, count: int) -> float:
 
 async def _latency(api: Api, namespace: str) -> float:
     seconds = []
-    async with api.session.get(api.path("Job", namespace), params={"watch": "true"}) as watch:
+    async with api.session.get(api.path("Job", namespace), params=WATCH) as watch:
+        lines = aiter(watch.content)
         for number in range(SINGLES):
             started = time.perf_counter()
             uid = (await api.apply(namespace, number))["metadata"]["uid"]
-            while uid.encode() not in await watch.content.readline():
+            while uid.encode() not in await anext(lines):
                 pass
             seconds.append(time.perf_counter() - started)
             await asyncio.sleep(0.3)

@@ -18,6 +18,11 @@ class UnreachableError(UserError):
     """Asking again may help."""
 
 
+def bare(name: str) -> str:
+    """Without the kind that `kubectl get` prints before it."""
+    return re.sub(rf"^(ftj|finetunejobs?)(\.{GROUP})?/", "", name)
+
+
 @dataclass(frozen=True)
 class Cluster:
     namespace: str | None = None
@@ -30,7 +35,12 @@ class Cluster:
         return ["kubectl", *(f"--{name}={value}" for name, value in vars(self).items() if value), *arguments]
 
     def run(self, *arguments: str) -> str:
-        done = subprocess.run(self.command(*arguments), capture_output=True, text=True, errors="replace")
+        try:  # With --request-timeout, kubectl in a pod no longer finds its service account.
+            done = subprocess.run(
+                self.command(*arguments), capture_output=True, text=True, errors="replace", timeout=120
+            )
+        except subprocess.TimeoutExpired:
+            raise UnreachableError("kubectl got no answer") from None
         if done.returncode:
             said = (done.stderr.strip().splitlines() or ["kubectl failed"])[-1]
             lasting = re.search(r"\((NotFound|Forbidden)\)|doesn't have a resource type", said)
@@ -40,12 +50,19 @@ class Cluster:
         return done.stdout
 
     def get(self, kind: str, *selection: str) -> Object:
-        found: Object = json.loads(self.run("get", kind, "--output=json", "--request-timeout=30s", *selection))
+        found: Object = json.loads(self.run("get", kind, "--output=json", *selection))
         return found
 
     def job(self, name: str) -> Object:
-        """Also as `kubectl get` prints it, after its kind and a slash."""
-        return self.get(f"{PLURAL}.{GROUP}", "--", re.sub(r"^(ftj|finetunejob)[^/]*/", "", name))
+        return self.get(f"{PLURAL}.{GROUP}", "--", bare(name))
+
+    def again(self, job: Object) -> Object:
+        try:
+            return self.job(job["metadata"]["name"])
+        except UserError as error:
+            if not str(error).endswith("not found"):
+                raise
+            raise UserError("the job was deleted, by someone or by its TTL, before its end was seen") from None
 
     def pods(self, job: Object) -> list[Object]:
         return list(self.get("pods", f"--selector={GROUP}/uid={job['metadata']['uid']}")["items"])

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from tunelet_sidecar.card import quantization_options
 from tunelet_sidecar.model_files import fetch_model
 from tunelet_trainer.checkpoint import INDEX
 from tunelet_trainer.data.chat import ChatEncoder
-from tunelet_trainer.data.tokenizer import load_tokenizer
+from tunelet_trainer.data.rendering import Renderer, RenderError
+from tunelet_trainer.data.tokenizer import load_tokenizer, position_limit
+from tunelet_trainer.data.turns import Turn
 from tunelet_trainer.model.base import compute_dtype
 from tunelet_trainer.model.fingerprint import check_base
 from tunelet_trainer.prefix import PrefixModel
@@ -40,13 +43,12 @@ class Options:
     vector: str | None
 
 
-def _load(folder: Path, spec: Spec, scratch: Path) -> Any:
+def _load(folder: Path, base: Path, spec: Spec) -> Any:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(spec, device) if device.type == "cuda" else torch.float32
     options = {"dtype": dtype, "device_map": {"": device}, "use_safetensors": True, "trust_remote_code": False}
-    if not (folder / ADAPTER_CONFIG).exists():
+    if base == folder:
         return AutoModelForCausalLM.from_pretrained(folder, **options)
-    base = fetch_model(spec, scratch, None, weights=True).folder
     check_base(folder, base, spec.model.uri)
     if settings := spec.resolved().model.quantization:
         options["quantization_config"] = BitsAndBytesConfig(
@@ -63,23 +65,24 @@ def _vector(text: str | None, width: int) -> torch.Tensor:
 
 
 class _Speaker:
-    def __init__(
-        self, folder: Path, spec: Spec, encoder: ChatEncoder, tokenizer: Any, scratch: Path, options: Options
-    ) -> None:
+    def __init__(self, folder: Path, spec: Spec, today: date, scratch: Path, options: Options) -> None:
+        tokenizer = load_tokenizer(folder, str(folder))
+        encoder, self._render = ChatEncoder(tokenizer, spec.data, today), Renderer(tokenizer, today)
         self._options, self._tokenizer, self._stop_text = options, tokenizer, ""
         self._raw = options.raw or spec.data.format == "text" or spec.data.columns.text is not None
         self._system = spec.data.system_prompt if options.system is None else options.system
         projection = load_file(folder / PROJECTION_FILE) if spec.graph_prefix else None
         if options.vector and not projection:
             raise UserError("--vector is for a job with graphPrefix")
-        if options.compare and not (folder / ADAPTER_CONFIG).exists():
-            raise UserError("--compare needs an adapter, and this is a whole model")
+        if options.compare and (spec.lora.bias != "none" or not (folder / ADAPTER_CONFIG).exists()):
+            raise UserError("--compare needs an adapter that can be turned off: no whole model, and no lora.bias")
         self._vector = _vector(options.vector, projection["weight"].shape[1]) if projection else None
-        self.model = _load(folder, spec, scratch).eval()
+        base = fetch_model(spec, scratch, None, weights=True).folder if (folder / ADAPTER_CONFIG).exists() else folder
+        self.model, self._positions = _load(folder, base, spec).eval(), position_limit(base)
         self._prefix = PrefixModel(self.model, tokenizer, projection) if projection else None
         known = self.model.generation_config.eos_token_id
         stops = {encoder.stop_token, tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])} - {None}
-        self._settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "eos_token_id": list(stops) or None}
+        self._settings: dict[str, Any] = {"eos_token_id": list(stops) or None}
         self._settings |= {"do_sample": options.temperature > 0, "repetition_penalty": 1.0}
         self._settings |= {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id}
         if options.temperature:
@@ -93,16 +96,24 @@ class _Speaker:
         if self._raw:
             encoded = self._tokenizer(prompt, return_tensors="pt")
         else:
-            turns = [*([("system", self._system)] if self._system else []), ("user", prompt)]
-            messages = [{"role": role, "content": content} for role, content in turns]
-            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            turns = [*([Turn("system", self._system)] if self._system else []), Turn("user", prompt)]
+            try:
+                text = self._render(turns, prompt=True)
+            except RenderError as error:
+                raise UserError(f"the chat template refuses this prompt: {error}") from None
+            encoded = self._tokenizer(text, add_special_tokens=False, return_tensors="pt")
         ids = encoded["input_ids"].to(self.model.device)
+        room = self._positions - ids.shape[1] - 1 if self._positions else self._options.max_new_tokens
+        if room < 1 or not ids.numel():
+            raise UserError("the prompt is empty, or longer than the model has positions for")
         inputs, skipped = {"input_ids": ids}, ids.shape[1]
         with nullcontext() if adapted else self.model.disable_adapter():
             if self._prefix and self._vector is not None and adapted:
                 inputs, skipped = {"inputs_embeds": self._prefix.embed(self._vector, ids)}, 0
             mask = torch.ones(next(iter(inputs.values())).shape[:2], dtype=torch.long, device=ids.device)
-            tokens = self.model.generate(**inputs, attention_mask=mask, **self._settings)[0, skipped:]
+            tokens = self.model.generate(
+                **inputs, attention_mask=mask, max_new_tokens=min(room, self._options.max_new_tokens), **self._settings
+            )[0, skipped:]
         return printable(self._tokenizer.decode(tokens, skip_special_tokens=True).removesuffix(self._stop_text))
 
 
@@ -123,10 +134,8 @@ def generate(result: Result, prompts: list[str], model: str | None, options: Opt
         if INDEX in manifest.files:
             raise UserError(f"{result.uri} is a checkpoint; name its export, or make one with `tunelet convert`")
         spec = job_of(manifest, folder, model, result.storage)
-        tokenizer = load_tokenizer(folder, result.uri)
-        encoder = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on)
         with needing_the_base():
-            speaker = _Speaker(folder, spec, encoder, tokenizer, Path(scratch), options)
+            speaker = _Speaker(folder, spec, manifest.provenance.started_on, Path(scratch), options)
         for prompt in prompts or _typed():
             if options.compare:
                 print(f"before: {speaker.answer(prompt, adapted=False)}\nafter:  ", end="")

@@ -1,5 +1,6 @@
 """`tunelet logs`: a pod's three containers as one log, through every attempt."""
 
+import errno
 import logging
 import subprocess
 import threading
@@ -60,43 +61,62 @@ class _Stream(threading.Thread):
 
     def __init__(self, cluster: Cluster, source: Source, after: str) -> None:
         super().__init__(daemon=True)
-        self.after = after
+        self.after, self.unread, self.complaint = after, False, ""
         options = ["--follow", "--timestamps", *([f"--since-time={after}"] if after else [])]
         command = cluster.command("logs", source[0], f"--container={source[1]}", *options)
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         self.start()
 
     def run(self) -> None:
         shown = self.after
-        for line in self.process.stdout or ():
-            stamp, _, text = line.decode(errors="replace").rstrip("\n").partition(" ")
-            if stamp > shown and stamp[:1].isdigit():
-                self.after = stamp
-                print(f"{printable(text)}\n", end="", flush=True)
+        try:
+            for line in self.process.stdout or ():
+                stamp, _, text = line.decode(errors="replace").rstrip("\n").partition(" ")
+                if not stamp[:1].isdigit():
+                    self.complaint = f"{stamp} {text}"
+                elif stamp > shown:
+                    self.after = stamp
+                    print(f"{printable(text)}\n", end="", flush=True)
+        except BrokenPipeError:
+            self.unread = True
+            self.process.terminate()
         self.process.wait()
+
+
+def _catch_up(
+    cluster: Cluster, pods: list[Object], node: int | None, streams: dict[Source, _Stream], whole: set[Source]
+) -> None:
+    ended = {c.get("containerID") for pod in pods for c in _containers(pod) if "terminated" in c["state"]}
+    for source in (source for source in _chosen(pods, node) if source not in whole):
+        if (last := streams.get(source)) and "Forbidden" in last.complaint:
+            raise UserError(last.complaint)
+        if last is None or not last.is_alive():
+            streams[source] = stream = _Stream(cluster, source, last.after if last else "")
+            if source[2] in ended:
+                stream.join()
+                if not stream.process.returncode or (last and last.process.returncode):  # After a second try.
+                    whole.add(source)
 
 
 def follow(cluster: Cluster, name: str, node: int | None) -> None:
     """Until the job has finished and its containers have ended."""
     streams, whole, job = dict[Source, _Stream](), set[Source](), cluster.job(name)
+    if is_finished(job):
+        show(cluster, name, node, previous=False)
+        return
+    first = status_of(job).restarts
     try:
-        while True:
+        while not any(stream.unread for stream in streams.values()):
             try:
-                job = cluster.job(name)
-                pods = [pod for pod in cluster.pods(job) if _attempt(pod) == status_of(job).restarts]
+                job = cluster.again(job)
+                _catch_up(cluster, [pod for pod in cluster.pods(job) if _attempt(pod) >= first], node, streams, whole)
             except UnreachableError as error:
                 logging.warning("%s; trying again", error)
-                pods = []
-            ended = {c.get("containerID") for pod in pods for c in _containers(pod) if "terminated" in c["state"]}
-            for source in (source for source in _chosen(pods, node) if source not in whole):
-                if source not in streams or not streams[source].is_alive():
-                    streams[source] = _Stream(cluster, source, streams[source].after if source in streams else "")
-                    if source[2] in ended:
-                        streams[source].join()
-                        whole.add(source)
-            if is_finished(job) and not any(stream.is_alive() for stream in streams.values()):
-                return
+            else:
+                if is_finished(job) and not any(stream.is_alive() for stream in streams.values()):
+                    return
             time.sleep(_PAUSE_SECONDS)
+        raise BrokenPipeError(errno.EPIPE, "nobody reads the log any more")
     finally:
         for stream in streams.values():
             stream.process.terminate()

@@ -16,6 +16,7 @@ from tunelet_api.reasons import JobError
 from tunelet_api.spec import CLUSTER_RULES
 from tunelet_cli.cluster import Cluster
 from tunelet_cli.manifest import UserError, load_job
+from tunelet_cli.terminal import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -76,14 +77,16 @@ def preview(
 def plan(
     manifest: Manifest,
     gpu_memory: Annotated[str | None, typer.Option(help="Of one GPU of the cluster, such as 80Gi.")] = None,
+    model: Annotated[str | None, typer.Option(help="Where else the model is, if model.uri is a claim.")] = None,
 ) -> None:
     """Show steps, tokens and memory per process, and a layout that fits if this one does not."""
     job = load_job(manifest)
     _need_trainer()
     from tunelet_cli.plan import show
 
+    elsewhere = str(Path(model).resolve()) if model and "://" not in model else model
     with chdir(manifest.parent):
-        raise typer.Exit(show(job, gpu_memory))
+        raise typer.Exit(show(job, gpu_memory, elsewhere))
 
 
 @app.command()
@@ -209,7 +212,7 @@ def main() -> None:
     except SystemExit as done:
         sys.exit(1 if done.code == 2 else done.code)  # A wrong command line is the user's error too.
     except UserError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except JobError as error:
         sys.exit(f"error: {error.reason}: {error.message}")
     except Exception:

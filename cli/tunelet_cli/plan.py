@@ -38,6 +38,8 @@ def _node(work: WorkDir, gpu_memory: str | None) -> Node:
     memory = _size(limit, "resources.limits.memory") if limit else None
     processes = spec.parallel.processes_per_node or resources.gpus or 1
     if gpu_memory or resources.gpus:
+        if not memory and (request := resources.requests.get("memory")):  # All that offloading can count on.
+            memory = _size(request, "resources.requests.memory")
         return Node("cuda", processes, memory, _size(gpu_memory, "--gpu-memory") if gpu_memory else None)
     return Node("cpu", processes, memory) if memory else this_node(spec, work.placement)
 
@@ -56,9 +58,11 @@ def _verdict(plan: Plan) -> str:
             return "Give --gpu-memory, such as 80Gi, to see whether it fits."
         return f"It fits: a process has {gibibytes(node.room)} to use."
     if (remedy := plan.remedy()) is None:
-        return f"It does not fit. {plan.lack()}. No layout helps: add memory, or try model.quantization."
+        other = ", or set model.quantization" * (plan.spec.method == "lora" and not plan.spec.model.quantization)
+        return f"It does not fit. {plan.lack()}. No layout helps: add memory{other}."
     changes = "".join(f"\n  {spelled({field: value})}" for field, value in remedy[0].items())
-    cure = f"It would fit, in {gibibytes(remedy[1].peak)}, and learn the same, with:{changes}"
+    host = f" and {gibibytes(remedy[1].host)} of host memory" * bool(remedy[1].host)
+    cure = f"A process would fit, in {gibibytes(remedy[1].peak)}{host}, with:{changes}"
     return f"It does not fit. {plan.lack()}.\n{cure}"
 
 
@@ -69,10 +73,10 @@ def _lines(plan: Plan, examples: Examples) -> Iterator[str]:
     yield f"Model       {weights.total:,} parameters, {weights.trained:,} of them trained"
     lengths = examples.lengths
     yield f"Data        {len(lengths):,} examples; {lengths.mean():,.0f} tokens on average, {lengths.max():,} at most"
-    yield f"Steps       {steps:,}, of {spec.training.global_batch_size:,} examples ({epochs:.3g} epochs)"
+    yield f"Steps       {steps:,}, of {spec.training.global_batch_size:,} examples; epochs: {epochs:.3g}"
     yield f"Tokens      {_trained_tokens(examples, spec, steps):,}"
     device = "GPU" if node.device == "cuda" else "CPU"
-    yield f"Layout      {parallel.name}, {parallel.nodes} x {node.processes} processes on the {device}"
+    yield f"Layout      {parallel.name}, {parallel.nodes} x {node.processes} processes, on the {device}"
     yield f"Checkpoint  {gibibytes(12 * weights.trained)}"
     yield f"Memory      {gibibytes(need.peak)} for each process"
     parts = {"weights": need.weights, "gradients and optimizer": need.optimizer, "buffers": need.exchange}
@@ -83,16 +87,16 @@ def _lines(plan: Plan, examples: Examples) -> Iterator[str]:
     yield f"\n{_verdict(plan)}"
 
 
-def show(job: FineTuneJob, gpu_memory: str | None) -> int:
+def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None) -> int:
     """Gives the exit code: 1 if the job does not fit."""
     with tempfile.TemporaryDirectory(prefix="tunelet-") as root:
         work = WorkDir(placements(job, Path(root))[0])
         spec, node = work.job.spec, _node(work, gpu_memory)
         inputs = fetch_inputs(spec, work.inputs)
-        uncached = spec.model_copy(
-            update={"model": spec.model.model_copy(update={"cache": None})}
-        )  # It may be a claim.
-        model = fetch_model(uncached, work.inputs, None, weights=False).folder
+        source = spec.model.model_copy(
+            update={"cache": None, "uri": elsewhere or spec.model.uri}
+        )  # Claims are not here.
+        model = fetch_model(spec.model_copy(update={"model": source}), work.inputs, None, weights=False).folder
         findings = Tokenization(spec, model, date.today()).write(work, inputs)
         learner, notices = preflight(spec, model, inputs, findings.prefix_width, work.first_values)
         plan = make_plan(work, learner, findings.counts, node)

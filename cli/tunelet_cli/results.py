@@ -16,8 +16,9 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
 from tunelet_api.stored import EXPORTS, FINAL, MANIFEST, MERGED, Manifest, step_folder
-from tunelet_cli.cluster import Cluster, status_of
+from tunelet_cli.cluster import Cluster, bare, status_of
 from tunelet_cli.manifest import UserError
+from tunelet_cli.terminal import printable
 from tunelet_sidecar.output import Output, decode, open_folder
 
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -76,16 +77,17 @@ class Result:
         return manifest
 
 
-def _use_secret(cluster: Cluster, name: str) -> None:
+def _use_secret(cluster: Cluster, name: str) -> bool:
     """Only its keys: any other variable would be the job's author's way into this process."""
     try:
         data = cluster.get("secret", "--", name).get("data", {})
     except UserError as error:
-        logging.warning("Using your own AWS credentials, since %s", error)
-        return
+        logging.warning("The job's own keys cannot be read: %s", printable(str(error)))
+        return False
     if _KEYS[0] in data:
         os.environ.pop("AWS_SESSION_TOKEN", None)
         os.environ.update({key: base64.b64decode(data[key]).decode().strip() for key in _KEYS if key in data})
+    return _KEYS[0] in data
 
 
 def _of_job(cluster: Cluster, name: str, part: str, endpoint: str | None) -> Result:
@@ -94,11 +96,16 @@ def _of_job(cluster: Cluster, name: str, part: str, endpoint: str | None) -> Res
     if not uri.startswith("s3://"):
         raise UserError(f"{uri} lies on a volume; copy {part}/ from a pod that mounts it, and name that copy")
     if not status.artifact and not part.startswith(EXPORTS):
-        earlier = f"; --step {status.checkpoint.step} takes its last checkpoint" if status.checkpoint else ""
+        exports = job["spec"]["checkpoint"]["export"] == "every"
+        earlier = (
+            f"; --step {status.checkpoint.step} takes its last checkpoint" if status.checkpoint and exports else ""
+        )
         raise UserError(f"{name} has no result yet: it is {status.phase or 'new'}{earlier}")
     storage = storage_at(endpoint, **job["spec"].get("storage", {}))
-    if storage.secret_name:
-        _use_secret(cluster, storage.secret_name)
+    if not (storage.secret_name and _use_secret(cluster, storage.secret_name)) and storage.endpoint and not endpoint:
+        raise UserError(
+            f"your own AWS login would go to a store that the job names; to agree, give --endpoint {storage.endpoint}"
+        )
     if storage.ca_bundle and "-----BEGIN" not in storage.ca_bundle:  # A path in the pod.
         storage = storage.model_copy(update={"ca_bundle": None})
     digest = status.artifact.digest if status.artifact and part == FINAL else None
@@ -112,7 +119,7 @@ def find(source: str, cluster: Cluster, merged: bool, step: int | None, endpoint
     part = MERGED if merged else step_folder(EXPORTS, step) if step else FINAL
     if "://" in source and not source.startswith("s3://"):
         raise UserError(f"{source} must be a job's name, a path or s3://")
-    if "/" not in source.removeprefix("ftj/") and not Path(source).is_dir():
+    if "/" not in bare(source) and not Path(source).is_dir():
         return _of_job(cluster, source, part, endpoint)
     storage = storage_at(endpoint)
     inner = Result(*open_folder(f"{source.rstrip('/')}/{part}", storage), storage)
@@ -137,5 +144,9 @@ def pull(result: Result, out: Path) -> None:
         (scratch / "files").replace(out.resolve())
     size = sum(file.size for file in manifest.files.values()) / 2**20
     logging.getLogger("tunelet.cli").info(
-        "Step %d from %s: %d files, %.1f MiB, checksums verified", manifest.step, result.uri, len(manifest.files), size
+        "Step %d from %s: %d files, %.1f MiB, checksums verified",
+        manifest.step,
+        printable(result.uri),
+        len(manifest.files),
+        size,
     )

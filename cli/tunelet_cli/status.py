@@ -110,7 +110,7 @@ def _changes(cluster: Cluster, job: Object) -> Iterator[Object]:
     while not is_finished(job):
         time.sleep(_PAUSE_SECONDS)
         try:
-            yield (job := cluster.job(job["metadata"]["name"]))
+            yield (job := cluster.again(job))
         except UnreachableError as error:
             logging.warning("%s; trying again", error)
 

@@ -26,8 +26,9 @@ def this_node(spec: Spec, placement: Placement) -> Node:
     gpus = gpus and max(1, gpus // (spec.parallel.nodes if placement.shared_host else 1))
     on_gpus = gpus or (spec.resources.gpus and not placement.shared_host)
     size = torch.cuda.get_device_properties(0).total_memory if gpus else None
+    fast = not gpus or torch.cuda.get_device_capability(0)[0] >= 8
     processes = spec.parallel.processes_per_node or gpus or (spec.resources.gpus if on_gpus else 1)
-    return Node("cuda" if on_gpus else "cpu", processes, placement.memory, size)
+    return Node("cuda" if on_gpus else "cpu", processes, placement.memory, size, fast, placement.shared_host)
 
 
 def make_plan(work: WorkDir, learner: Learner, counts: DataCounts, node: Node) -> Plan:

@@ -29,12 +29,12 @@ from tunelet_sidecar.resuming import Origin, adopt, fetch_newest, find_origin
 from tunelet_sidecar.storage import open_store
 from tunelet_trainer.data.batches import total_steps
 from tunelet_trainer.model.fingerprint import check_base
-from tunelet_trainer.process import failure_of, finish, importing, log, start_logging
+from tunelet_trainer.process import do_without_torch, failure_of, finish, importing, log, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import Staged, WorkDir, write
 
 
-def stage(work: WorkDir) -> Report:
+def stage(work: WorkDir, owns_process: bool = False) -> Report:
     spec, leads = work.job.spec, work.placement.node == 0
     output = Output(open_store(spec.output.uri, spec.storage))
     output.prove_writable()
@@ -51,7 +51,10 @@ def stage(work: WorkDir) -> Report:
     if leads and spec.output.merged:
         merged_folder.refuse_if_in_use(output, spec)
     origin = None if inherited else find_origin(spec, output, digest)
-    staged, notices = _prepare(work, inputs, digest, inherited or (origin.manifest.provenance if origin else None))
+    earlier = inherited or (origin.manifest.provenance if origin else None)
+    if owns_process and not (_builds_the_model(work, inputs, earlier) or spec.graph_prefix):
+        do_without_torch()
+    staged, notices = _prepare(work, inputs, digest, earlier)
     staged.resume_step, more = _lead(work, output, staged, origin) if leads else _follow(work, output, staged)
     write(work.staged_file, staged)
     for notice in more:
@@ -61,7 +64,7 @@ def stage(work: WorkDir) -> Report:
     return Report(
         progress=Progress.after(history, staged.total_steps),
         # They share a pod's termination message with the rest.
-        notices=[note.encode("ascii", "backslashreplace").decode()[:200] for note in (*more, *notices)][:8] or None,
+        notices=[note.encode("ascii", "backslashreplace").decode()[:200] for note in (*more, *notices)][:8],
         data=staged.data,
         resumed_from_step=step or None,
         checkpoint=output.checkpoint(step) if step else None,
@@ -84,8 +87,7 @@ def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | N
     findings, encoder = tokenization.write(work, inputs), tokenization.encoder
     tokenization.tokenizer.save_pretrained(work.tokenizer)
     notices = findings.notices
-    # The other pods would only find the same.
-    if (leads and (earlier is None or _may_not_fit_the_model(spec))) or inputs.adapter or inputs.projection:
+    if _builds_the_model(work, inputs, earlier):
         from tunelet_sidecar import preflight  # Seconds of import, which bad data need not wait for.
 
         learner, found = preflight.preflight(spec, model.folder, inputs, findings.prefix_width, work.first_values)
@@ -108,9 +110,11 @@ def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | N
     return staged, notices
 
 
-def _may_not_fit_the_model(spec: Spec) -> bool:
-    """The defaults fit every model that loads, and a job that has them resumes sooner without the check."""
-    return spec.lora != Lora() or spec.loads_by_layer or spec.model.attention != "auto" or spec.output.merged
+def _builds_the_model(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> bool:
+    """To check it, in pod 0 alone. The defaults fit every model that loads, so such a job resumes without that."""
+    spec = work.job.spec
+    unusual = spec.lora != Lora() or spec.loads_by_layer or spec.model.attention != "auto" or spec.output.merged
+    return bool((work.placement.node == 0 and (earlier is None or unusual)) or inputs.adapter or inputs.projection)
 
 
 def _log_findings(counts: DataCounts, notices: list[str]) -> None:
@@ -207,7 +211,7 @@ def main() -> None:
     on_stop(lambda: finish(work, Failure.because(Reason.INTERRUPTED, "Stopped while staging")))
     try:
         with importing():  # It imports as it goes, and holds no tensors.
-            write(work.storage_file, stage(work))
+            write(work.storage_file, stage(work, owns_process=True))
     except Exception as error:
         finish(work, failure_of(error, "stage"))
     finish(work, None)

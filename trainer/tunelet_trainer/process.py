@@ -37,6 +37,12 @@ def do_without_bitsandbytes() -> None:
     sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]
 
 
+def do_without_torch() -> None:
+    """transformers imports it for a tokenizer too, wherever it is installed. There is no way back."""
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
 def _disk_is_full(error: BaseException | None) -> bool:
     """By its words, since torch's checkpoints and safetensors pass on nothing else of it."""
     return error is not None and ("No space left on device" in str(error) or _disk_is_full(error.__cause__))

@@ -1,8 +1,8 @@
 """Where a job runs and stores its results."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tunelet_api.placement import STALL_SECONDS
 from tunelet_api.schema import Section
@@ -48,6 +48,11 @@ class Resources(Section):
     @property
     def gpus(self) -> int:
         return amount(self.limits.get(GPU, 0))
+
+    @model_validator(mode="after")
+    def _gpus_are_a_number(self) -> Self:
+        amount(self.limits.get(GPU, 0))
+        return self
 
 
 class Run(Section):

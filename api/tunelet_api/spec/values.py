@@ -42,7 +42,7 @@ STORES = ("s3://", "pvc://")
 def amount(quantity: str | float) -> int:
     """Of a Kubernetes quantity, such as 80Gi."""
     if not (match := re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?|[KMGTPE]i|[mkMGTPE]|)", str(quantity))):
-        raise ValueError(f"{quantity!r} is no quantity such as 80Gi")
+        raise ValueError(f"{quantity!r} is no quantity, such as 8 or 80Gi")
     number, unit = match.groups()
     if unit[-1:].isdigit() or not unit:
         return round(float(number + unit))

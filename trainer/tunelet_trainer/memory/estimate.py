@@ -10,7 +10,7 @@ from tunelet_trainer.memory.sizes import Block, Sizes, Weights
 _MIB = 2**20
 # On a CPU, Python with torch and transformers loaded. On a GPU, the workspaces of cuBLAS.
 _RUNTIME = {"cpu": 560 * _MIB, "cuda": 64 * _MIB}
-_QUANTIZED_BYTES = {4: 0.53, 8: 1.0}
+_BYTES_OF_SCALES = 0.03
 _BUCKET_VALUES = 2**25
 # The log-probabilities, and the gradients before and after them, all in float32.
 _BYTES_PER_LOGIT = 12
@@ -50,7 +50,8 @@ class _Process:
 
     def frozen(self, weights: Weights) -> float:
         quantization = self.spec.model.quantization
-        narrow = _QUANTIZED_BYTES[quantization.bits] if quantization else self.bytes
+        bits = quantization.bits if quantization else self.sizes.stored_bits
+        narrow = bits / 8 + _BYTES_OF_SCALES if bits else self.bytes
         return weights.frozen * self.bytes + weights.quantizable * narrow
 
     def whole(self, block: Block) -> tuple[float, int]:
@@ -119,7 +120,9 @@ class _Process:
     def micro_batches(self, steps: list[Step]) -> Iterator[Step]:
         budget = self.spec.training.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device]
         for step in steps:
-            for plan in share_out([length for length, _ in step], self.world, budget, self.spec.data.packing):
+            for plan in share_out(
+                [length for length, _ in step], min(self.world, len(step)), budget, self.spec.data.packing
+            ):
                 yield from ([step[position] for position in batch] for batch in plan if batch)
 
 

@@ -1,6 +1,7 @@
 """Whether a job fits its devices and, if not, the least change with which it does."""
 
 import itertools
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,9 @@ class Node:
     processes: int
     memory: int | None
     gpu_memory: int | None = None
+    has_bfloat16: bool = True
+    is_local: bool = False
+    """More nodes would only divide this machine further."""
 
     @property
     def room(self) -> int | None:
@@ -75,6 +79,8 @@ class Plan:
         self.need = self._need(spec)
 
     def _need(self, spec: Spec) -> Estimate:
+        if spec.model.dtype == "auto" and not self.node.has_bfloat16:
+            spec = _changed(spec, {"model.dtype": "float32"}) or spec
         return estimate(self.sizes, spec, self.node.device, spec.parallel.nodes * self.node.processes, self._steps)
 
     def _layouts(self, nodes: int) -> Iterator[Changes]:
@@ -82,6 +88,8 @@ class Plan:
         processes, parallel = self.node.processes, self.spec.parallel
         native = {"parallel.deepspeed": None, "parallel.expertsOnCpu": None}
         yield {}
+        if self.sizes.stored_bits:
+            return
         if nodes * processes > 1:
             yield native | {"parallel.strategy": "fsdp"}
         groups = (n for n in range(2, self.sizes.experts + 1) if self.sizes.experts % n == 0 == nodes * processes % n)
@@ -101,9 +109,9 @@ class Plan:
         yield from ({"training.gradientCheckpointing": True} | change for change in smaller)
 
     def remedy(self) -> tuple[Changes, Estimate] | None:
-        """On as few nodes as will do. No field of it changes what is learned."""
+        """With the nodes doubled as seldom as will do. No field of it is among those that decide what is learned."""
         nodes, current = self.spec.parallel.nodes, self.spec.plain()
-        while nodes <= _MOST_NODES:
+        while self.node.room and nodes <= (self.spec.parallel.nodes if self.node.is_local else _MOST_NODES):
             for layout, saving in itertools.product(self._layouts(nodes), self._savings()):
                 changes = {"parallel.nodes": nodes} | layout | saving
                 if (spec := _changed(self.spec, changes)) and self.node.holds(need := self._need(spec)):
@@ -121,7 +129,8 @@ class Plan:
         if self.node.holds(self.need):
             return []
         remedy = self.remedy()
-        return [self.lack(), f"It would fit with {spelled(remedy[0])}" if remedy else "No layout fits: add memory"]
+        cure = f"It would fit with {spelled(remedy[0])}" if remedy else "No layout fits: add memory"
+        return [self.lack(), *textwrap.wrap(cure, 200)]  # The most that a notice may have.
 
 
 def _differs(spec: dict[str, Any], field: str, value: object) -> bool:

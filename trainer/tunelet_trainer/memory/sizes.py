@@ -1,14 +1,16 @@
 """Counts a model's values, and what a token leaves behind for the backward pass, on a learner that has no weights."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tunelet_trainer.model.base import embedding_width, layers_of
-from tunelet_trainer.model.experts import fused_experts
+from tunelet_trainer.model.base import embedding_width, layers_of, stored_quantization
+from tunelet_trainer.model.experts import STACKS, fused_experts
 from tunelet_trainer.model.learner import Learner
 from tunelet_trainer.model.quantization import quantizable
 
@@ -56,6 +58,9 @@ class Sizes:
     vocabulary: int
     heads: int
     experts: int
+    """In a layer, if they can be divided or kept on the CPU."""
+    stored_bits: int | None
+    """Of a model whose files are quantized. It can only be loaded whole."""
     narrow_values: bool
     """Attention's values are narrower than its keys, as DeepSeek's are."""
 
@@ -121,6 +126,22 @@ def _block(modules: dict[str, nn.Module], learner: Learner, linear: set[nn.Modul
     return block
 
 
+def _divisible(model: PreTrainedModel) -> Iterator[nn.Module]:
+    """As `plain_experts`, which would not know them with their low-rank factors."""
+    for experts in fused_experts(model).values():
+        if {name.partition("_lora_")[0] for name, _ in experts.named_parameters()} == set(
+            STACKS
+        ) and not experts.is_transposed:
+            yield experts
+
+
+def _stored_bits(model: PreTrainedModel) -> int | None:
+    if not stored_quantization(model):
+        return None
+    settings = dict(model.config.quantization_config)
+    return int(settings.get("bits") or (8 if settings.get("load_in_8bit") else 4))
+
+
 def sizes_of(learner: Learner) -> Sizes:
     model, config, seen = learner.model, learner.model.config.get_text_config(), set[int]()
     linear, layers = quantizable(model), layers_of(model).values()
@@ -134,5 +155,6 @@ def sizes_of(learner: Learner) -> Sizes:
         vocabulary=len(model.get_output_embeddings().weight),
         heads=getattr(config, "num_attention_heads", 0),
         narrow_values=hasattr(config, "qk_nope_head_dim"),
-        experts=min((len(m.get_parameter("down_proj")) for m in fused_experts(model).values()), default=0),
+        experts=min((len(m.get_parameter("down_proj")) for m in _divisible(model)), default=0),
+        stored_bits=_stored_bits(model),
     )
