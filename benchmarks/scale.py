@@ -11,6 +11,7 @@ import ssl
 import statistics
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import aiohttp
@@ -21,8 +22,10 @@ from devcluster.target import tunelet_on_a_cluster
 from tunelet_api.spec import FineTuneJob
 from tunelet_operator import children
 from tunelet_operator.config import Config
+from tunelet_operator.decide import decide
 from tunelet_operator.kube import RESOURCES
 from tunelet_operator.kueue import QUEUE_LABEL
+from tunelet_operator.observed import Observed
 
 Object = dict[str, Any]
 
@@ -93,8 +96,8 @@ async def _each(count: int, work: Callable[[int], Awaitable[object]]) -> None:
     await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
 
 
-async def _directly(api: Api, namespace: str, count: int, config: Config) -> float:
-    """No status and no event is written here, and the children are built before the clock starts."""
+async def _directly(api: Api, namespace: str, count: int, config: Config) -> tuple[float, float]:
+    """Without the jobs' status, and with it. Children and status are built before the clock starts."""
     owner = await api.apply(namespace, -1)
     parts = [*children.fixtures(owner, config), children.batch_job(owner, FineTuneJob.model_validate(owner), 0, config)]
     texts, own = (
@@ -102,16 +105,26 @@ async def _directly(api: Api, namespace: str, count: int, config: Config) -> flo
         (owner["metadata"]["uid"], parts[0]["metadata"]["name"], "job--1"),
     )
 
+    status, jobs = decide(Observed(owner, datetime.now(UTC)), config).status.plain(), dict[int, Object]()
+
     async def one(number: int) -> None:
-        theirs = ((await api.apply(namespace, number))["metadata"]["uid"], f"child-{number}", f"job-{number}")
+        jobs[number] = await api.apply(namespace, number)
+        theirs = (jobs[number]["metadata"]["uid"], f"child-{number}", f"job-{number}")
         for text in texts:
             for old, new in zip(own, theirs, strict=True):
                 text = text.replace(old, new)
             await api.create(json.loads(text), namespace)
 
+    async def its_status(number: int) -> None:
+        body = {name: jobs[number][name] for name in ("apiVersion", "kind", "metadata")} | {"status": status}
+        async with api.session.put(f"{api.path('FineTuneJob', namespace)}/job-{number}/status", json=body) as reply:
+            await reply.read()
+
     started = time.perf_counter()
     await _each(count, one)
-    return time.perf_counter() - started
+    created = time.perf_counter()
+    await _each(count, its_status)
+    return created - started, time.perf_counter() - started
 
 
 async def _by_the_operator(api: Api, namespace: str, count: int) -> float:
@@ -149,13 +162,14 @@ async def _measure(client: Client) -> None:
     )
     config, ours = Config.model_validate_json(container["env"][0]["value"]), {}
     async with api.session:
-        print("| jobs | the operator | directly | ratio |\n|---|---|---|---|")
+        print("| jobs | the operator | directly | directly, with a status for each |\n|---|---|---|---|")
         for count in SIZES:
             direct = await _directly(api, f"direct-{count}", count, config)
             await api.settle(f"direct-{count}")
             ours[count] = await _by_the_operator(api, f"ours-{count}", count)
             await api.settle(f"ours-{count}")
-            print(f"| {count:,} | {ours[count]:.1f} s | {direct:.1f} s | {ours[count] / direct:.2f} |", flush=True)
+            peers = " | ".join(f"{seconds:.1f} s (ratio {ours[count] / seconds:.2f})" for seconds in direct)
+            print(f"| {count:,} | {ours[count]:.1f} s | {peers} |", flush=True)
         print(f"\n{SIZES[1]:,} take {ours[SIZES[1]] / ours[SIZES[0]]:.1f} times as long as {SIZES[0]}")
         before = await api.writes()
         await asyncio.sleep(IDLE_SECONDS)

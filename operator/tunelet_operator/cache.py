@@ -101,7 +101,7 @@ class Cache:
     def departed(self, key: Key) -> list[Object]:
         return [self._departed[key]] if key in self._departed else []
 
-    def keys(self) -> list[Key]:
+    def jobs(self) -> list[Key]:
         return [key for key in self._objects if self.owner(key)]
 
     def every(self, kind: str) -> list[Object]:

@@ -14,6 +14,8 @@ _NORMAL = {*Milestone, Reason.SPEC_CHANGED, Reason.QUEUED}
 def events_for(owner: Object, status: Status, now: datetime) -> list[Object]:
     """`Running` tells every turn that a job takes, and `Checkpointed` the rest."""
     before = {(c["type"], c["reason"], c["message"]) for c in owner.get("status", {}).get("conditions", ())}
+    if not before:  # That a new job waits is no news, and would be a fifth of what a thousand of them cost.
+        before = {(c.type, c.reason, c.message) for c in status.conditions if c.reason in _NORMAL}
     namespace = owner["metadata"]["namespace"]
     return [
         {

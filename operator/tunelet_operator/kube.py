@@ -81,7 +81,10 @@ class Kube:
         return await self._call("PUT", changed["kind"], metadata["namespace"], metadata["name"], *part, body=changed)
 
     async def write_status(self, owner: Object, status: Object) -> Object:
-        return await self.replace(owner | {"status": status}, "status")
+        """The API server takes all else from what it has stored."""
+        return await self.replace(
+            {name: owner[name] for name in ("apiVersion", "kind", "metadata")} | {"status": status}, "status"
+        )
 
     async def delete(self, doomed: Object) -> None:
         """Never another object of its name, nor a FineTuneJob that has been edited since it was read."""

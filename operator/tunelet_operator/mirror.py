@@ -21,16 +21,17 @@ _OURS = {"labelSelector": names.UID_LABEL}
 _NOISE = ("BackOff", "Failed", "FailedScheduling", "Unhealthy")
 
 
-def watched(config: Config) -> dict[str, dict[str, str]]:
-    """Each kind with its selectors, which the API server applies."""
-    children = ("Service", "Job", "Pod", *(() if config.status_readers is None else ("NetworkPolicy",)))
-    warnings = {"fieldSelector": ",".join(("type=Warning", *(f"reason!={reason}" for reason in _NOISE)))}
-    return dict.fromkeys(children, _OURS) | {"Event": warnings, KIND: {}}
+_WARNINGS = {"fieldSelector": ",".join(("type=Warning", *(f"reason!={reason}" for reason in _NOISE)))}
+WATCHED: dict[str, dict[str, str]] = {"Job": _OURS, "Pod": _OURS, "Event": _WARNINGS, KIND: {}}
+"""Each kind with its selectors, which the API server applies."""
 
 
 class Mirror:
     def __init__(self, kube: Kube, config: Config, wake: Callable[[Key], None]) -> None:
         self.cache, self._kube, self._config, self._wake = Cache(), kube, config, wake
+        # These matter only as an attempt begins: the first makes them, and before a later one they are read afresh.
+        fixtures = ("Service", *(("NetworkPolicy",) if config.status_readers else ()))
+        self._kinds = dict.fromkeys(fixtures, _OURS) | WATCHED
         self._heard: dict[tuple[str, str | None], int] = {}
         self._listed: dict[tuple[str, str | None], tuple[str, int]] = {}
         self.stalled = False
@@ -57,7 +58,7 @@ class Mirror:
 
     async def resync(self) -> None:
         stalled = False
-        for (kind, selectors), namespace in product(watched(self._config).items(), self._config.namespaces or [None]):
+        for (kind, selectors), namespace in product(self._kinds.items(), self._config.namespaces or [None]):
             known = [found for found in self.cache.every(kind) if namespace in (None, found["metadata"]["namespace"])]
             try:
                 listed = await self.relist(kind, namespace, selectors, known)
@@ -67,14 +68,14 @@ class Mirror:
                 log.warning("The namespace %s is passed over: %s", namespace, error)  # Its Role goes when it does.
                 continue
             uid, newest = self._listed.get((kind, namespace), ("", 0))
-            stalled |= uid in listed and self._heard.get((kind, namespace), 0) < newest
+            stalled |= kind in WATCHED and uid in listed and self._heard.get((kind, namespace), 0) < newest
             self._listed[kind, namespace] = max(listed.items(), key=lambda item: item[1], default=("", 0))
         self.stalled = stalled
 
     async def refresh(self, key: Key, name: str) -> None:
         """Reads one job afresh."""
         # Jobs before pods: whatever made a Job fail is then among the pods, unless it has been removed.
-        for kind, selectors in watched(self._config).items():
+        for kind, selectors in self._kinds.items():
             if selectors is _OURS:
                 await self.relist(
                     kind, key[0], {"labelSelector": f"{names.UID_LABEL}={key[1]}"}, self.cache.under(key, kind)

@@ -65,7 +65,7 @@ def test_a_pass_that_sees_nothing_new_writes_nothing():
     first = world.step(pod(0), pod(1), report=report)
     assert (first.phase, first.eta) == ("Training", "1h1m")
     assert world.step(pod(0), pod(1), report=report, after=60) == first
-    assert world.events == ["PodsPending", "Training"]
+    assert world.events == ["Training"]
 
 
 def test_success_needs_the_artifact_and_not_just_an_exit_code():

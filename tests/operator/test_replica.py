@@ -93,7 +93,6 @@ def test_a_new_job_costs_no_read_and_an_idle_one_nothing_at_all():
         ("create", "Service"),
         ("create", "Job"),
         ("replace", "FineTuneJob"),
-        ("create", "Event"),
     ]
     operator.woken.clear()
     for found in list(operator.server.objects.values())[:3]:
@@ -126,7 +125,7 @@ def test_a_listing_neither_brings_back_what_was_deleted_nor_keeps_what_a_watch_m
     assert operator.mirror.cache.under(KEY, "Pod") == []
     operator.server.objects.clear()
     asyncio.run(operator.mirror.resync())
-    assert operator.mirror.cache.keys() == []
+    assert operator.mirror.cache.jobs() == []
 
 
 def test_a_watch_that_shows_nothing_of_what_a_listing_did_has_stalled():

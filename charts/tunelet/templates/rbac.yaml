@@ -21,10 +21,11 @@ rules:
   - {apiGroups: [tunelet.dev], resources: [finetunejobs], verbs: [get, list, watch, delete]}
   - {apiGroups: [tunelet.dev], resources: [finetunejobs/status], verbs: [update]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, delete]}
-  - {apiGroups: [""], resources: [services, events], verbs: [list, watch, create]}
+  - {apiGroups: [""], resources: [services], verbs: [list, create]}
+  - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- if ($.Values.networkPolicy).enabled }}
-  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, create]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
