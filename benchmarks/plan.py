@@ -89,7 +89,6 @@ def _compare(model: Path, sections: dict[str, Any], node: Node) -> tuple[int, in
         subprocess.run(command, check=True, env=os.environ | work.placement.environment(), stdout=sys.stderr)
         progress = work.report().progress
         assert progress
-        print(plan.need, file=sys.stderr)
         return plan.need.peak, progress.peak_memory_bytes or 0
 
 

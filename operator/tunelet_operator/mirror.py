@@ -58,7 +58,8 @@ class Mirror:
 
     async def resync(self) -> None:
         stalled = False
-        for (kind, selectors), namespace in product(self._kinds.items(), self._config.namespaces or [None]):
+        scopes: list[str | None] = [*self._config.namespaces] or [None]
+        for (kind, selectors), namespace in product(self._kinds.items(), scopes):
             known = [found for found in self.cache.every(kind) if namespace in (None, found["metadata"]["namespace"])]
             try:
                 listed = await self.relist(kind, namespace, selectors, known)
