@@ -33,13 +33,13 @@ CMD ["python", "-m", "tunelet_operator"]
 COPY --from=wheel /installed/opt/venv /opt/venv
 
 FROM venv AS trainer
-COPY --from=lists /lists/constraints.txt /lists/trainer.txt /opt/lists/
+COPY --from=lists /lists/constraints.txt /lists/trainer.txt /lists/liger.txt /opt/lists/
 ARG DEVICE=cuda
 # PyPI has no CPU build of torch for x86-64. pip's configuration may offer one; otherwise uv knows where to get it.
 RUN set -e; \
     torch="$(grep '^torch==' /opt/lists/constraints.txt)"; \
     case "$DEVICE" in \
-      cuda) ;; \
+      cuda) more="-r /opt/lists/liger.txt" ;; \
       cpu) if ! pip install --no-cache-dir --no-deps "$torch+cpu"; then \
              pip install --no-cache-dir --target /tmp/uv uv; \
              /tmp/uv/bin/uv pip install --no-cache --no-deps --compile-bytecode \
@@ -48,7 +48,7 @@ RUN set -e; \
            fi ;; \
       *) echo "DEVICE must be cuda or cpu, not '$DEVICE'" >&2; exit 1 ;; \
     esac; \
-    pip install --no-cache-dir -c /opt/lists/constraints.txt -r /opt/lists/trainer.txt
+    pip install --no-cache-dir -c /opt/lists/constraints.txt -r /opt/lists/trainer.txt $more
 # Some clusters, GKE among them, mount the GPU driver here and leave it to the image to look.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532

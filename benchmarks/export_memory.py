@@ -16,7 +16,7 @@ from benchmarks.local import measure
 from tunelet_api import identity
 from tunelet_api.stored import MANIFEST, METRICS, Manifest, Provenance
 from tunelet_sidecar.output import describe, encode
-from tunelet_trainer import checkpoint
+from tunelet_trainer import checkpoint, shards
 from tunelet_trainer.model.base import load_base
 from tunelet_trainer.model.filling import Filling
 from tunelet_trainer.model.learner import Learner
@@ -48,7 +48,7 @@ def _save_checkpoint(base: Path, method: str, folder: Path) -> None:
     learner = Learner(model, spec)
     list(Filling(learner, weights, {}).blocks())
     tensors = {name: learner.get_parameter(trained.path) for name, trained in learner.trained.items()}
-    checkpoint.save({checkpoint.key(checkpoint.PARAMETERS, n): Span.whole(t) for n, t in tensors.items()}, folder)
+    shards.save({checkpoint.key(checkpoint.PARAMETERS, n): Span.whole(t) for n, t in tensors.items()}, folder)
     learner.describe(folder, str(base), None)
     (folder / METRICS).touch()
     provenance = Provenance(identity="", settings=settings, data_digest="", started_on=date.today())

@@ -86,10 +86,17 @@ def test_stage_warns_before_it_looks_for_weights(large, tiny_data, tmp_path, mon
     assert re.search(r"It would fit with parallel.nodes: \d, parallel.strategy: fsdp", caplog.text)
 
 
+STOCK = {"kernels": "none"}
+
+
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "mixtral", "deepseek_v3"])
 def test_the_activations_are_about_what_autograd_keeps(family, method, saved):
-    folder, spec, ids = saved(family, num_hidden_layers=8), spec_of(method=method, lora={}), torch.arange(200)[None]
+    folder, spec, ids = (
+        saved(family, num_hidden_layers=8),
+        spec_of(method=method, training=STOCK),
+        torch.arange(200)[None],
+    )
     learner, model = Learner(outline(folder, spec), spec), reference.base(folder, attn_implementation="sdpa")
     if learner.adapter:
         model = reference.adapted(model, r=1, target_modules=learner.adapter.config.target_modules)

@@ -50,10 +50,12 @@ def test_a_strategy_trains_and_resumes(name, method, dtype, rel, saved, tiny_dat
         ({"model": {"dtype": "float32", "attention": "flash"}}, 1e-4),
         ({"model": {"attention": "flash"}, "training": TRAINING | {"gradientCheckpointing": True}}, 2e-2),
         ({"model": {"dtype": "float16"}}, 2e-2),
+        ({"training": TRAINING | {"microBatchTokens": None}}, 2e-2),
+        ({"training": TRAINING | {"kernels": "none"}}, 2e-2),
         ({"model": {"dtype": "float32"}, "parallel": {"expertsOnCpu": True}}, 1e-4),
         ({"parallel": {"expertsOnCpu": True}}, 2e-2),
     ],
-    ids=["flash", "flash in bfloat16", "float16", "experts on the CPU", "experts on the CPU in bfloat16"],
+    ids=["flash", "flash, half", "float16", "found budget", "no kernels", "experts on the CPU", "the same, half"],
 )
 def test_an_option_trains_and_evaluates(sections, rel, saved, tiny_data, tmp_path):
     model_dir = saved("mixtral", initializer_range=0.05)

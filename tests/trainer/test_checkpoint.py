@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunelet_api.reasons import JobError
-from tunelet_trainer import checkpoint
+from tunelet_trainer import checkpoint, shards
 from tunelet_trainer.span import Span
 
 
@@ -39,7 +39,7 @@ def test_an_entry_that_is_no_tensor_is_never_unpickled(tmp_path):
 
 
 def test_a_checkpoint_of_another_shape_is_refused(tmp_path):
-    checkpoint.save({"parameters/a": Span.whole(torch.ones(2))}, tmp_path)
+    shards.save({"parameters/a": Span.whole(torch.ones(2))}, tmp_path)
     with pytest.raises(JobError, match="does not fit this job"):
         checkpoint.load({"parameters/a": Span.whole(torch.ones(3))}, tmp_path)
 
@@ -59,5 +59,5 @@ def test_a_large_tensor_is_stored_in_boxes_of_bounded_size(tmp_path, monkeypatch
     monkeypatch.setattr("tunelet_trainer.span._BOX_VALUES", 8)
     whole = torch.randn(7, 3)
     assert [box.numel() for box in Span.whole(whole).boxes.values()] == [6, 6, 6, 3]
-    checkpoint.save({"parameters/a": Span.whole(whole)}, tmp_path)
+    shards.save({"parameters/a": Span.whole(whole)}, tmp_path)
     assert checkpoint.StoredTensors(tmp_path).read("a").equal(whole)

@@ -106,6 +106,7 @@ def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | N
         prefix_width=findings.prefix_width,
         total_steps=total_steps(findings.counts.examples, spec.training),
         resume_step=0,
+        memory=work.placement.memory,
     )
     return staged, notices
 

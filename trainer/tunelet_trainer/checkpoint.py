@@ -6,7 +6,6 @@ position in the data and in the schedule too, is the folder's name.
 
 import pickle
 import warnings
-from dataclasses import replace
 from enum import EnumType
 from functools import cached_property
 from pathlib import Path
@@ -14,28 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint import state_dict_loader
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
     MetadataIndex,
-    TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import (
-    LoadPlan,
-    SavePlan,
-    SavePlanner,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
+from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import inside_folder
@@ -66,22 +55,6 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 def key(kind: str, name: str) -> str:
     return f"{kind}/{name}"
-
-
-class _Writer(FileSystemWriter):
-    def storage_meta(self) -> None:
-        """Left out: it would record the work directory, as a pickled path that differs between Python versions."""
-
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        """Adam's moments, two thirds of the bytes, get a file of their own, which an export does not fetch."""
-        results = []
-        for are_moments, infix in ((False, ""), (True, "adam_")):
-            items = [item for item in plan.items if item.index.fqn.startswith(MOMENTS) == are_moments]
-            files = replace(plan.storage_data, prefix=plan.storage_data.prefix + infix)
-            results += super().write_data(replace(plan, items=items, storage_data=files), planner).wait()
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
 
 
 def _enum_member(kind: object, name: str) -> object:
@@ -119,29 +92,8 @@ class _Reader(FileSystemReader):
         return metadata
 
 
-def _chunks(span: Span) -> list[ChunkStorageMetadata]:
+def chunks_of(span: Span) -> list[ChunkStorageMetadata]:
     return [ChunkStorageMetadata(torch.Size(corner), box.shape) for corner, box in span.boxes.items()]
-
-
-class _SpanSaver(DefaultSavePlanner):
-    """Of a box that several processes hold, torch lets one write it."""
-
-    def create_local_plan(self) -> SavePlan:
-        self.plan = SavePlan(
-            [
-                WriteItem(
-                    MetadataIndex(name, chunk.offsets),
-                    WriteItemType.SHARD,
-                    tensor_data=TensorWriteData(chunk, TensorProperties(span.values.dtype), span.shape),
-                )
-                for name, span in self.state_dict.items()
-                for chunk in _chunks(span)
-            ]
-        )
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Any:
-        return self.state_dict[index.fqn].boxes[index.offset]
 
 
 class _SpanLoader(DefaultLoadPlanner):
@@ -156,17 +108,12 @@ class _SpanLoader(DefaultLoadPlanner):
             entry = self.metadata.state_dict_metadata.get(name)
             if not isinstance(entry, TensorStorageMetadata) or entry.size != span.shape:
                 raise ValueError(f"it has no {name} of the shape {list(span.shape)}")
-            items += create_read_items_for_chunk_list(name, entry, _chunks(span))
+            items += create_read_items_for_chunk_list(name, entry, chunks_of(span))
         return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         box: Tensor = self.state_dict[index.fqn].boxes[index.offset]
         return box
-
-
-def save(state: dict[str, Span], folder: Path) -> None:
-    """Called by all processes. Each writes its share into its own pod's `folder`; the first also writes the index."""
-    state_dict_saver.save(state, storage_writer=_Writer(folder), planner=_SpanSaver(flatten_state_dict=False))
 
 
 def _load(state: dict[str, Span], reader: _Reader) -> None:

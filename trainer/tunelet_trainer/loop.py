@@ -1,20 +1,16 @@
 """The training loop: steps, evaluations, checkpoints, and stopping."""
 
 import math
-import shutil
 import time
 
-from torch.distributed.checkpoint.api import CheckpointException
-
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.stored import METRICS, StepMetrics, best_of, parse_metrics, step_name
-from tunelet_trainer import checkpoint, watchdog
+from tunelet_api.stored import METRICS, StepMetrics, best_of, parse_metrics
 from tunelet_trainer.data.batches import step_examples, steps_per_epoch
 from tunelet_trainer.data.examples import open_examples
 from tunelet_trainer.metrics import Recorder
-from tunelet_trainer.model.fingerprint import fingerprint
-from tunelet_trainer.parallel.gang import Gang, talking_to_peers
+from tunelet_trainer.parallel.gang import Gang
 from tunelet_trainer.process import log
+from tunelet_trainer.saver import Saver
 from tunelet_trainer.schedule import checkpoint_due, is_due, learning_rate
 from tunelet_trainer.stepper import Stepper
 from tunelet_trainer.workdir import WorkDir
@@ -25,12 +21,12 @@ class Trainer:
         self.work, self.gang, self.spec, self.total = work, gang, work.job.spec, work.staged.total_steps
         self.examples, self.validation = open_examples(work)
         self.epoch_steps = steps_per_epoch(len(self.examples), self.spec.training)
-        self.stepper = Stepper(work, gang)
-        self.base = fingerprint(work.staged.model_dir) if gang.rank == 0 and self.spec.method == "lora" else None
+        self.stepper = Stepper(work, gang, int(self.examples.lengths.max()))
+        self.saver = Saver(work, gang, self.stepper)
 
     def run(self) -> None:
         """Trains to the end, or to the step at which any pod is asked to stop. Either way that step is saved."""
-        work = self.work
+        work, saver = self.work, self.saver
         history = parse_metrics((work.resume / METRICS).read_bytes()) if work.staged.resume_step else []
         if history and history[-1].eval_loss is None:  # A stop may have cut its evaluation short.
             self._evaluate(history[-1], interruptible=False)
@@ -46,16 +42,18 @@ class Trainer:
                 recorder.record(metrics)
             best = best_of([best, metrics] if best else [metrics])
             due = checkpoint_due(step, self.epoch_steps, time.monotonic() - saved_at, self.spec.checkpoint)
-            stop, due, lagging = self.gang.anyone(work.stop_file.exists(), due, self._uploads_lag())
             to_keep = self.spec.evaluation.keep_best and best is metrics
+            saver.check(wait=due or to_keep)  # Whether uploads lag shows once the last checkpoint is written.
+            stop, due, lagging = self.gang.anyone(work.stop_file.exists(), due, self._uploads_lag())
             urgent = stop or step == self.total
             if urgent or to_keep or (due and not lagging):
-                self._save(step, supersedes=to_keep)
+                saver.save(step, supersedes=to_keep, is_last=urgent)
                 saved_at = time.monotonic()
-            if self.gang.leads_pod and (urgent or not lagging):
-                work.release_held()
+            if urgent or not lagging:
+                saver.release()
             if stop:
-                return
+                break
+        saver.check(wait=True)
 
     def _announce(self, trainable: int) -> None:
         learner = self.stepper.learner
@@ -65,6 +63,8 @@ class Trainer:
             f", {len(self.validation):,} to validate" if self.validation else ""
         )
         log.info("Training %s parameters on %s (%s)", f"{trainable:,}", examples, layout)
+        for note in (*self.stepper.notes, f"Micro-batches have up to {self.stepper.budget:,} tokens"):
+            log.info("%s", note)
 
     def _train(self, step: int) -> StepMetrics:
         started = time.perf_counter()
@@ -97,21 +97,3 @@ class Trainer:
 
     def _uploads_lag(self) -> bool:
         return self.gang.leads_pod and self.work.outbox_is_full()
-
-    def _save(self, step: int, supersedes: bool) -> None:
-        """A best step cannot be skipped while uploads lag. All pods hold it back, and a better one `supersedes` it."""
-        work, staged = self.work, self.work.staged
-        if supersedes and self.gang.leads_pod:
-            shutil.rmtree(work.held, ignore_errors=True)
-        watchdog.beat()
-        try:
-            with talking_to_peers():
-                checkpoint.save(self.stepper.state(), work.saving)
-        except CheckpointException as error:  # It is no `Exception`.
-            raise RuntimeError(f"The checkpoint could not be written: {error}") from error
-        if self.gang.rank == 0:
-            self.stepper.learner.describe(work.saving, staged.model_name, staged.provenance.model_revision, self.base)
-            shutil.copyfile(work.metrics, work.saving / METRICS)
-        if self.gang.leads_pod:
-            work.held.mkdir(exist_ok=True)
-            work.saving.rename(work.held / step_name(step))

@@ -1,7 +1,5 @@
 """Keeps `metrics.jsonl` and the progress that status shows."""
 
-import resource
-import sys
 from collections import deque
 from itertools import accumulate
 
@@ -9,14 +7,13 @@ import torch
 
 from tunelet_api.report import Progress, Report, loss_curve
 from tunelet_api.stored import StepMetrics, best_of
+from tunelet_trainer.memory.room import peak_on_host
 from tunelet_trainer.process import log
 from tunelet_trainer.workdir import WorkDir, write
 
 
 def _peak_memory() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_on_host()
 
 
 def _line(metrics: StepMetrics) -> str:

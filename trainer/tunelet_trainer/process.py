@@ -45,7 +45,9 @@ def do_without_torch() -> None:
 
 def _disk_is_full(error: BaseException | None) -> bool:
     """By its words, since torch's checkpoints and safetensors pass on nothing else of it."""
-    return error is not None and ("No space left on device" in str(error) or _disk_is_full(error.__cause__))
+    if error is None:
+        return False
+    return "No space left on device" in str(error) or _disk_is_full(error.__cause__ or error.__context__)
 
 
 def failure_of(error: BaseException, where: str) -> Failure:

@@ -1,5 +1,6 @@
 """This process's part in a step and in an evaluation, the same for every strategy."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,22 +10,24 @@ from torch import Tensor
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer import checkpoint, watchdog
-from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, share_out
+from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, grown_budget, share_out
 from tunelet_trainer.data.chat import Example
 from tunelet_trainer.data.examples import Examples
 from tunelet_trainer.evaluation import evaluate
+from tunelet_trainer.kernels.attention import PER_EXAMPLE
+from tunelet_trainer.kernels.choice import choose
+from tunelet_trainer.memory.room import fullest, share_of_room
 from tunelet_trainer.model.base import load_base
 from tunelet_trainer.model.filling import Filling
 from tunelet_trainer.model.first_values import seed_from
 from tunelet_trainer.model.learner import Learner
-from tunelet_trainer.model.loss import collate, packing_is_safe
+from tunelet_trainer.model.loss import MicroBatch
 from tunelet_trainer.parallel.dispatch import all_to_all
 from tunelet_trainer.parallel.fsdp import fsdp
 from tunelet_trainer.parallel.gang import Gang
 from tunelet_trainer.parallel.native import ddp
 from tunelet_trainer.parallel.strategy import Strategy
 from tunelet_trainer.parallel.zero import Zero
-from tunelet_trainer.process import log
 from tunelet_trainer.span import Span
 from tunelet_trainer.workdir import WorkDir
 
@@ -41,13 +44,15 @@ def build(work: WorkDir, gang: Gang) -> tuple[Learner, Strategy]:
 
 
 class Stepper:
-    def __init__(self, work: WorkDir, gang: Gang) -> None:
-        self._gang, self._training, self._prefix_width = gang, work.job.spec.training, work.staged.prefix_width
+    def __init__(self, work: WorkDir, gang: Gang, longest: int) -> None:
+        """`longest` is the most tokens that an example has."""
+        self._gang, self._training = gang, work.job.spec.training
         self.learner, self._strategy = build(work, gang)
-        self._packed = work.job.spec.data.packing
-        if self._packed and gang.anyone(not packing_is_safe(self.learner.model, self._probe))[0]:
-            log.warning("This model would mix packed examples, so they are padded instead")
-            self._packed = False
+        self.notes = choose(self.learner, self._probe, gang.anyone)
+        self.budget = self._training.micro_batch_tokens or self._find_budget(longest)
+        for name, span in self._strategy.state().items():
+            if name.startswith(checkpoint.MOMENTS):  # The trials have left their gradients there.
+                span.values.zero_()
         # They could differ if a Job were suspended and resumed behind the operator's back.
         if gang.anyone(gang.add_up(torch.tensor(step := work.staged.resume_step)).item() != step * gang.size)[0]:
             raise JobError(Reason.INTERRUPTED, "The pods were about to start from different steps")
@@ -59,23 +64,34 @@ class Stepper:
                 shard.unlink()
         self._strategy.resume_at(step)
 
-    def _probe(self, examples: list[Example]) -> None:
+    def _probe(self, batch: MicroBatch) -> None:
         """A divided model has no backward pass outside a step, so this is one that changes no weight."""
-        self._learn([examples], len(examples), rate=0, seed=0)
-        for name, span in self._strategy.state().items():
-            if name.startswith(checkpoint.MOMENTS):
-                span.values.zero_()
+        self._learn([batch], len(batch["targets"]), rate=0, seed=0)
+
+    def _find_budget(self, longest: int) -> int:
+        learner, gang = self.learner, self._gang
+        if gang.device.type != "cuda":
+            return MICRO_BATCH_TOKENS[gang.device.type]
+
+        useful = longest * math.ceil(self._training.global_batch_size / gang.size)
+
+        def fits_twice(tokens: int) -> bool:
+            if tokens >= useful:
+                return False
+            batch = learner.collate(fullest(tokens, longest, learner.model.config.get_text_config().vocab_size))
+            return not gang.anyone(2 * share_of_room(lambda: self._probe(batch), gang.device) > 1)[0]
+
+        return grown_budget(fits_twice, learner.packs and learner.model.config._attn_implementation != PER_EXAMPLE)
 
     def _deal(self, examples: list[Example]) -> list[list[Example]]:
-        budget = self._training.micro_batch_tokens or MICRO_BATCH_TOKENS[self._gang.device.type]
-        plans = share_out([len(example) for example in examples], self._gang.size, budget, self._packed)
+        plans = share_out([len(example) for example in examples], self._gang.size, self.budget, self.learner.packs)
         return [[examples[position] for position in positions] for positions in plans[self._gang.rank]]
 
-    def _score(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
+    def _score(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         watchdog.beat()
-        return self._strategy.forward(collate(examples, self._packed, self._prefix_width, self._gang.device))
+        return self._strategy.forward(batch)
 
-    def _learn(self, micro_batches: list[list[Example]], tokens: int, rate: float, seed: int) -> tuple[float, float]:
+    def _learn(self, micro_batches: list[MicroBatch], tokens: int, rate: float, seed: int) -> tuple[float, float]:
         while True:
             torch.manual_seed(seed)  # Dropout repeats itself after a resume.
             total = torch.zeros((), device=self._gang.device)
@@ -88,11 +104,15 @@ class Stepper:
 
     def train(self, step: int, batch: list[Example], supervised: int, rate: float) -> tuple[float, float]:
         """`batch` is the whole gang's. Gives the global loss, and the gradient's norm before clipping."""
-        return self._learn(self._deal(batch), supervised, rate, seed_from(self._training.seed, step, self._gang.rank))
+        micro_batches = list(map(self.learner.collate, self._deal(batch)))
+        return self._learn(micro_batches, supervised, rate, seed_from(self._training.seed, step, self._gang.rank))
 
     def evaluate(self, examples: Examples, must_stop: Callable[[], bool]) -> tuple[float, float] | None:
-        with self.learner.evaluating():
-            return evaluate(examples, self._deal, self._score, self._gang, must_stop)
+        learner = self.learner
+        with learner.evaluating():
+            return evaluate(
+                examples, self._deal, lambda some: self._score(learner.collate(some)), self._gang, must_stop
+            )
 
     def state(self) -> dict[str, Span]:
         """With the buffers that an export needs, so that one is made from a checkpoint alone."""

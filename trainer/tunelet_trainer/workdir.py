@@ -38,6 +38,8 @@ class Staged(Record):
     """Of the graph embeddings."""
     total_steps: int
     resume_step: int
+    memory: int | None = None
+    """The trainer's limit, of which only `stage` is told."""
 
 
 def write(path: Path, record: Record) -> None:

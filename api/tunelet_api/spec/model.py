@@ -47,8 +47,8 @@ class Model(Section):
     """Type of the frozen weights and of the arithmetic. What is trained is always kept in float32. `auto` is bfloat16
     on a GPU that has it, else float32."""
     attention: Literal["auto", "sdpa", "flash", "eager"] = "auto"
-    """`flash` runs torch's fused kernel on each example of a micro-batch, with no mask. `auto` is `sdpa` where the
-    model has it, else `eager`."""
+    """`flash` runs torch's fused kernel on each example of a micro-batch, with no mask. `auto` is `flash` where that
+    fits the model and `training.kernels` is not `none`; else `sdpa` where the model has it, else `eager`."""
     quantization: Quantization | None = None
     """Quantize the frozen linear layers with bitsandbytes while they load (QLoRA)."""
     token_secret: SecretKey | None = None

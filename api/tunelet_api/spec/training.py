@@ -17,7 +17,7 @@ class Training(Section):
     """Examples per optimizer step, over all processes."""
     micro_batch_tokens: Count | None = None
     """Most tokens in one forward pass; a longer example goes alone. Lower it to save memory: the result stays the
-    same. Default: 4096 on a GPU, 512 on a CPU."""
+    same. Default: on a GPU as many as its free memory takes, up to 16384; on a CPU 512."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -32,6 +32,9 @@ class Training(Section):
     """The gradient is clipped to this global norm; 0 turns clipping off."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time, the same result."""
+    kernels: Literal["auto", "none", "liger"] | None = None
+    """`auto` takes each short cut that fits the model, `none` takes none, and `liger` adds Liger's kernels on a GPU.
+    The result stays the same. Default: `auto`."""
     seed: Whole = 0
     """Decides the order of the examples and the adapter's first values."""
     report_to: list[Literal["tensorboard", "mlflow", "wandb"]] = Field([], max_length=3)

@@ -82,7 +82,7 @@ spec:
                     type: string
                   attention:
                     default: auto
-                    description: "`flash` runs torch's fused kernel on each example of a micro-batch, with no mask. `auto` is `sdpa` where the model has it, else `eager`."
+                    description: "`flash` runs torch's fused kernel on each example of a micro-batch, with no mask. `auto` is `flash` where that fits the model and `training.kernels` is not `none`; else `sdpa` where the model has it, else `eager`."
                     enum:
                     - auto
                     - sdpa
@@ -500,7 +500,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Most tokens in one forward pass; a longer example goes alone. Lower it to save memory: the result stays the same. Default: 4096 on a GPU, 512 on a CPU.'
+                    description: 'Most tokens in one forward pass; a longer example goes alone. Lower it to save memory: the result stays the same. Default: on a GPU as many as its free memory takes, up to 16384; on a CPU 512.'
                   learningRate:
                     exclusiveMinimum: true
                     type: number
@@ -538,6 +538,13 @@ spec:
                     default: false
                     description: 'Recompute activations in the backward pass: less memory, more time, the same result.'
                     type: boolean
+                  kernels:
+                    enum:
+                    - auto
+                    - none
+                    - liger
+                    type: string
+                    description: "`auto` takes each short cut that fits the model, `none` takes none, and `liger` adds Liger's kernels on a GPU. The result stays the same. Default: `auto`."
                   seed:
                     default: 0
                     description: Decides the order of the examples and the adapter's first values. Immutable.

@@ -8,13 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.kit import tiny
-from tests.kit.learner import export, filled, loss_of
+from tests.kit.learner import export, filled, loss_of, tuned
 from tests.kit.manifests import spec_of
 from tunelet_api.reasons import JobError
 from tunelet_sidecar.verify import verify
 from tunelet_trainer.data.chat import Example
 from tunelet_trainer.model.learner import Learner
-from tunelet_trainer.model.loss import packing_is_safe
 
 FAMILIES = {
     "llama": {},
@@ -47,7 +46,8 @@ def shake(learner):
 
 
 def packs(learner):
-    return packing_is_safe(learner.model, lambda pair: loss_of(learner, pair, packed=True).backward())
+    tuned(learner)
+    return learner.packs
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -101,13 +101,13 @@ def test_flash_attention_needs_no_other_kernel(family, tmp_path):
         loss_of(learner, examples(), packed=True)
     calls = {event.key: event.count for event in profile.key_averages() if "scaled_dot_product" in event.key}
     assert calls["aten::_scaled_dot_product_flash_attention_for_cpu"] == calls["aten::scaled_dot_product_attention"]
-    assert calls["aten::scaled_dot_product_attention"] == len(examples()) * len(learner.model.model.layers)
+    assert calls["aten::scaled_dot_product_attention"] == len(learner.model.model.layers)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "bloom"])
 def test_flash_attention_is_refused_where_it_would_compute_something_else(family, tmp_path):
     with pytest.raises(JobError, match=r"model\.attention: flash does not work with this model"):
-        loss_of(learner_of(tmp_path, family, model={"attention": "flash"}), examples(), packed=True)
+        tuned(learner_of(tmp_path, family, model={"attention": "flash"}))
 
 
 def test_the_head_sees_supervised_positions_only(tmp_path):

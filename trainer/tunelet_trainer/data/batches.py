@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tunelet_api.spec import Spec, Training
 
 MICRO_BATCH_TOKENS = {"cuda": 4096, "cpu": 512}
+"""Where nothing is known of the free memory."""
+_FEWEST_TOKENS, _MOST_TOKENS = 512, 16384
 
 
 def steps_per_epoch(examples: int, training: Training) -> int:
@@ -34,6 +36,15 @@ def step_examples(step: int, examples: int, spec: Spec) -> list[int]:
     size = spec.training.global_batch_size
     order = _epoch_order(examples, spec.training.seed, epoch, spec.data.shuffle)
     return [int(index) for index in order[batch * size : (batch + 1) * size]]
+
+
+def grown_budget(fits_twice: Callable[[int], bool], masked: bool) -> int:
+    """Twice the tokens take at most twice the memory, so no size that is asked about is one that does not fit."""
+    # Under a mask, attention's time grows with the square of a row's length.
+    tokens, most = _FEWEST_TOKENS, MICRO_BATCH_TOKENS["cuda"] if masked else _MOST_TOKENS
+    while tokens < most and fits_twice(tokens):
+        tokens *= 2
+    return tokens
 
 
 def share_out(lengths: Sequence[int], ranks: int, budget: int, packed: bool) -> list[list[list[int]]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tunelet_api.spec import DeepSpeed, Spec
 from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, share_out
+from tunelet_trainer.kernels.head import chunk_rows
 from tunelet_trainer.memory.sizes import Block, Sizes, Weights
 
 _MIB = 2**20
@@ -39,8 +40,9 @@ class Estimate:
 
 
 class _Process:
-    def __init__(self, sizes: Sizes, spec: Spec, device: str, world: int) -> None:
+    def __init__(self, sizes: Sizes, spec: Spec, device: str, world: int, shared: int) -> None:
         self.sizes, self.spec, self.device, self.world = sizes, spec, device, world
+        self.tuned, self.shared = spec.training.kernels != "none", shared * sizes.shares_prefixes
         parallel, dtype = spec.parallel, spec.model.dtype
         self.bytes = 4 if dtype == "float32" or (dtype == "auto" and device == "cpu") else 2
         self.stage, self.fsdp, self.full = parallel.zero_stage, parallel.strategy == "fsdp", spec.method == "full"
@@ -95,10 +97,13 @@ class _Process:
         """For the backward pass. `span` is the number of keys that a query is held against."""
         spec, casts = self.spec, self.bytes < 4 and self.trained_bytes == 4
         # Autocast makes a copy for each reader, and so does dropout.
-        copies = block.copied_inputs if casts or spec.lora.dropout else block.inputs
+        fused = self.tuned and self.stage != 3
+        as_given = fused and not (self.full or spec.lora.dora or spec.model.quantization or self.sizes.stored_bits)
+        copies = block.copied_inputs if (casts and not as_given) or spec.lora.dropout else block.inputs
         values = block.activations + copies + 2 * block.adapted_outputs * spec.lora.dora
-        per_token = values * self.bytes + block.norms * (4 + self.residual_bytes * self.full)
-        unfused = self.sizes.narrow_values and self.device == "cpu" and spec.model.attention != "flash"
+        per_norm = self.residual_bytes if fused else 4 + self.residual_bytes * self.full
+        per_token = values * self.bytes + block.norms * per_norm
+        unfused = self.sizes.narrow_values and self.device == "cpu" and not self.sizes.by_example
         if block is not self.sizes.rest and (unfused or spec.model.attention == "eager"):
             per_token += block.repeated * self.bytes + span * self.sizes.heads * (4 + self.bytes % 4)
         elif block is not self.sizes.rest and masked:
@@ -109,9 +114,13 @@ class _Process:
     def activations(self, examples: Step) -> float:
         lengths, packed, sizes = [length for length, _ in examples], self.spec.data.packing, self.sizes
         tokens, span = (sum(lengths),) * 2 if packed else (len(lengths) * max(lengths), max(lengths))
-        masked = packed and len(lengths) > 1 and self.spec.model.attention != "flash"
+        tokens -= self.shared * (len(lengths) - 1)
+        masked = packed and len(lengths) > 1 and not sizes.by_example
         layers = [self._kept(layer, tokens, span, masked) for layer in sizes.layers]
-        logits = _BYTES_PER_LOGIT * sizes.vocabulary * sum(trained for _, trained in examples)
+        scored = sum(trained for _, trained in examples)
+        if self.tuned:
+            scored = min(scored, chunk_rows(sizes.vocabulary, self.device))
+        logits = _BYTES_PER_LOGIT * sizes.vocabulary * scored
         rest = self._kept(sizes.rest, tokens, span, masked)
         if self.spec.training.gradient_checkpointing:
             return len(layers) * tokens * sizes.width * self.residual_bytes + max(rest + logits, 2 * max(layers))
@@ -126,8 +135,9 @@ class _Process:
                 yield from ([step[position] for position in batch] for batch in plan if batch)
 
 
-def estimate(sizes: Sizes, spec: Spec, device: str, world: int, steps: list[Step]) -> Estimate:
-    process = _Process(sizes, spec, device, world)
+def estimate(sizes: Sizes, spec: Spec, device: str, world: int, steps: list[Step], shared: int = 0) -> Estimate:
+    """All examples begin with the same `shared` tokens."""
+    process = _Process(sizes, spec, device, world, shared)
     weights, optimizer, host = process.state()
     batches = list(process.micro_batches(steps))
     fullest = (max(batches, key=lambda batch, i=i: sum(example[i] for example in batch)) for i in (0, 1))  # type: ignore[misc]

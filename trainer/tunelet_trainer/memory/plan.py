@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from tunelet_api.spec import Spec
-from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, step_examples, total_steps
+from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, grown_budget, step_examples, total_steps
 from tunelet_trainer.data.examples import Examples
+from tunelet_trainer.kernels.prefixes import common_length
 from tunelet_trainer.memory.estimate import Estimate, Step, estimate
+from tunelet_trainer.memory.room import USABLE
 from tunelet_trainer.memory.sizes import Sizes
 
 _SAMPLED_EXAMPLES = 4096
@@ -76,12 +79,30 @@ class Plan:
         chosen = [step_examples(step, len(examples), spec) for step in range(1, count + 1)]
         chosen.append([int(examples.lengths.argmax())])
         self._steps: list[Step] = [[(len(examples[i]), int(examples[i].trained.sum())) for i in s] for s in chosen]
+        inputs = [examples[i].ids[:-2] for step in chosen for i in step]
+        self._shared = common_length(min(inputs, key=np.ndarray.tobytes), max(inputs, key=np.ndarray.tobytes))
         self.need = self._need(spec)
 
     def _need(self, spec: Spec) -> Estimate:
         if spec.model.dtype == "auto" and not self.node.has_bfloat16:
             spec = _changed(spec, {"model.dtype": "float32"}) or spec
-        return estimate(self.sizes, spec, self.node.device, spec.parallel.nodes * self.node.processes, self._steps)
+        world, room = spec.parallel.nodes * self.node.processes, self.node.room
+
+        def need(tokens: int | None) -> Estimate:
+            sized = spec.model_copy(
+                update={"training": spec.training.model_copy(update={"micro_batch_tokens": tokens})}
+            )
+            return estimate(self.sizes, sized, self.node.device, world, self._steps, self._shared)
+
+        if spec.training.micro_batch_tokens or self.node.device == "cpu" or not room:
+            return need(spec.training.micro_batch_tokens)
+
+        def fits_twice(tokens: int) -> bool:
+            """As the trainer will find by trying."""
+            found = need(tokens)
+            return 2 * found.activations < USABLE * (room - found.peak + found.activations)
+
+        return need(grown_budget(fits_twice, masked=spec.data.packing and not self.sizes.by_example))
 
     def _layouts(self, nodes: int) -> Iterator[Changes]:
         """Fastest first."""

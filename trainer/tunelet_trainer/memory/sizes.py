@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from tunelet_trainer.kernels.choice import against_attention, against_sharing
 from tunelet_trainer.model.base import embedding_width, layers_of, stored_quantization
 from tunelet_trainer.model.experts import STACKS, fused_experts
 from tunelet_trainer.model.learner import Learner
@@ -63,6 +64,9 @@ class Sizes:
     """Of a model whose files are quantized. It can only be loaded whole."""
     narrow_values: bool
     """Attention's values are narrower than its keys, as DeepSeek's are."""
+    by_example: bool
+    """Attention needs no mask."""
+    shares_prefixes: bool
 
     @property
     def weights(self) -> Weights:
@@ -157,4 +161,6 @@ def sizes_of(learner: Learner) -> Sizes:
         narrow_values=hasattr(config, "qk_nope_head_dim"),
         experts=min((len(m.get_parameter("down_proj")) for m in _divisible(model)), default=0),
         stored_bits=_stored_bits(model),
+        by_example=not against_attention(learner),
+        shares_prefixes=not (against_attention(learner) or against_sharing(learner)),
     )

@@ -59,12 +59,16 @@ def check_experts(model: PreTrainedModel, spec: Spec) -> None:
             )
 
 
+def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    product: Tensor = _grouped_mm(rows, weights.mT, offs=ends)
+    return product
+
+
 def _project(experts: nn.Module, stack: str, scales: dict[str, float], rows: Tensor, ends: Tensor) -> Tensor:
     def times(inputs: Tensor, weights: Tensor) -> Tensor:
-        product: Tensor = _grouped_mm(inputs, weights.to(inputs.dtype).mT, offs=ends)
-        return product
+        return _multiply(inputs, weights.to(inputs.dtype), ends)
 
-    output = times(rows, getattr(experts, stack))
+    output: Tensor = getattr(experts, "multiply", _multiply)(rows, getattr(experts, stack).to(rows.dtype), ends)
     if stack not in scales:
         return output
     down, up = getattr(experts, f"{stack}_lora_A"), getattr(experts, f"{stack}_lora_B")
@@ -76,7 +80,7 @@ def _compute(experts: nn.Module, scales: dict[str, float], rows: Tensor, counts:
     device = getattr(experts, STACKS[0]).device
     # A spare row for the last expert, so that a process that got no token still has a gradient for each weight.
     inputs, ends = pad(rows.to(device), (0, 0, 0, 1)), counts.to(device).cumsum(0, dtype=torch.int32)
-    ends[-1] += 1
+    ends[-1:] += 1
     hidden = experts._apply_gate(_project(experts, STACKS[0], scales, inputs, ends))  # type: ignore[operator]
     return _project(experts, STACKS[1], scales, hidden, ends)[:-1].to(rows.device)
 
@@ -87,10 +91,11 @@ def take_over(experts: nn.Module, scales: dict[str, float], dtype: torch.dtype, 
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         choices = top_k_index.flatten()
-        order, counts = choices.argsort(stable=True), choices.bincount(minlength=count)
-        rows = hidden_states[order // top_k_index.shape[1]].to(dtype)
+        order = choices.argsort(stable=True)
+        counts = choices.new_zeros(count).scatter_add_(0, choices, torch.ones_like(choices))  # bincount would wait.
+        rows = hidden_states.index_select(0, order // top_k_index.shape[1]).to(dtype)
         outputs = route(compute, rows, counts) if route else compute(rows, counts)
-        weighted = outputs[order.argsort()].view(*top_k_index.shape, -1) * top_k_weights[..., None]
+        weighted = outputs.index_select(0, order.argsort()).view(*top_k_index.shape, -1) * top_k_weights[..., None]
         return weighted.sum(1).to(hidden_states.dtype)
 
     experts.forward = forward

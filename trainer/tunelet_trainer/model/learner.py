@@ -15,6 +15,8 @@ from transformers import PreTrainedModel
 
 from tunelet_api.spec import Spec
 from tunelet_api.stored import TRAINED_ON, TrainedOn
+from tunelet_trainer.data.chat import Example
+from tunelet_trainer.kernels.head import Finish
 from tunelet_trainer.model import experts
 from tunelet_trainer.model.base import (
     compute_dtype,
@@ -25,7 +27,7 @@ from tunelet_trainer.model.base import (
     stored_quantization,
 )
 from tunelet_trainer.model.lora import add_adapter
-from tunelet_trainer.model.loss import MicroBatch, score
+from tunelet_trainer.model.loss import MicroBatch, collate, score
 from tunelet_trainer.model.placement import plan_places
 from tunelet_trainer.prefix import PROJECTION
 
@@ -54,6 +56,10 @@ class Learner(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.device, self.dtype = spec, device, compute_dtype(spec, device)
+        self.prefix_width = prefix_width
+        # `kernels.choice` decides on these.
+        self.packs, self.shares = spec.data.packing, False
+        self.finish: Finish | None = None
         experts.check_experts(model, spec)
         self.model = model.requires_grad_(spec.method == "full")
         routed = experts.plain_experts(self)
@@ -91,10 +97,13 @@ class Learner(nn.Module):
         self.eval()
         self._set_dropout(True)
 
+    def collate(self, examples: list[Example]) -> MicroBatch:
+        return collate(examples, self.packs, self.prefix_width, self.device, self.shares)
+
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             soft_tokens = self.get_submodule(PROJECTION)(batch["vectors"]) if "vectors" in batch else None
-            return score(self.model, batch, soft_tokens)
+            return score(self.model, batch, soft_tokens, self.finish)
 
     def _set_dropout(self, active: bool) -> None:
         for module in self.modules():

@@ -1,6 +1,9 @@
-"""The summed loss of a micro-batch, with the output head run on supervised positions only."""
+"""The summed loss of a micro-batch, with the output head run on supervised positions only.
 
-from collections.abc import Callable, Sequence
+Whatever depends on the examples' lengths is worked out on the host, so that a pass never waits for the device.
+"""
+
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,74 +11,75 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from tunelet_trainer.data.chat import Example
-from tunelet_trainer.model.attention import PER_EXAMPLE
+from tunelet_trainer.kernels.attention import PER_EXAMPLE, Row, send
+from tunelet_trainer.kernels.head import Finish, in_chunks
+from tunelet_trainer.kernels.prefixes import Strand, lay_out
 
 MicroBatch = dict[str, Any]
 
 
-def collate(examples: Sequence[Example], packed: bool, prefix_width: int | None, device: torch.device) -> MicroBatch:
+def collate(
+    examples: Sequence[Example], packed: bool, prefix_width: int | None, device: torch.device, share: bool = False
+) -> MicroBatch:
     """Without examples, the loss is 0 and still reaches every parameter."""
     examples = examples or [Example(np.zeros(2, dtype=np.int32), np.zeros(2, dtype=np.bool_))]
-
-    def join(rows: Sequence[np.ndarray]) -> Tensor:
-        tensors = [torch.tensor(row) for row in rows]
-        # Padding on the right needs no mask: in a causal model no real token sees it.
-        return (torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True)).to(device)
-
     # The soft token takes the place of a token 0 in front. Neither it nor the token after it is trained.
     front = (1 if prefix_width else 0, 0)
-    ids, trained = [np.pad(e.ids, front) for e in examples], [np.pad(e.trained, front) for e in examples]
+    tokens, trained = [np.pad(e.ids, front) for e in examples], [np.pad(e.trained, front)[1:] for e in examples]
     # A position predicts the next token, so an example's last token is a target but no input.
-    positions = [np.arange(len(row) - 1) for row in ids]
-    batch: MicroBatch = {"ids": join([row[:-1] for row in ids]).long(), "supervised": join([r[1:] for r in trained])}
-    batch["targets"] = join([row[1:] for row in ids]).long()[batch["supervised"]]
+    inputs = [row[:-1] for row in tokens]
     if packed:
-        batch |= {"positions": join(positions), "lengths": list(map(len, positions))}
+        strands = lay_out(inputs, share)
+        shape = (1, sum(len(strand.own) for strand in strands))
+    else:  # Padding on the right needs no mask: in a causal model no real token sees it.
+        shape = (len(inputs), max(map(len, inputs)))
+        strands = [Strand(number * shape[1] + np.arange(len(row)), 0) for number, row in enumerate(inputs)]
+    ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    for strand, row in zip(strands, inputs, strict=True):
+        ids.flat[strand.places], positions.flat[strand.places] = row, np.arange(len(row))
+    arrays = {
+        "ids": ids,
+        "supervised": np.concatenate([strand.places[own] for strand, own in zip(strands, trained, strict=True)]),
+        "targets": np.concatenate([row[1:][own] for row, own in zip(tokens, trained, strict=True)], dtype=np.int64),
+    }
+    if packed:
+        arrays["positions"] = positions
     if prefix_width:
-        vectors = [np.zeros(prefix_width, np.float32) if e.prefix is None else e.prefix for e in examples]
-        batch |= {"vectors": torch.tensor(np.stack(vectors), device=device), "first": join([p == 0 for p in positions])}
-    return batch
+        arrays["vectors"] = np.stack([np.zeros(prefix_width, "f") if e.prefix is None else e.prefix for e in examples])
+        arrays["first"] = np.array([strand.places[0] for strand in strands])
+    row_of_all = Row(strands if packed else [Strand(np.arange(shape[1]), 0)], device)
+    return {name: send(array, device) for name, array in arrays.items()} | {"row": row_of_all}
 
 
-def score(model: PreTrainedModel, batch: MicroBatch, soft_tokens: Tensor | None) -> tuple[Tensor, Tensor]:
+def score(
+    model: PreTrainedModel, batch: MicroBatch, soft_tokens: Tensor | None, finish: Finish | None
+) -> tuple[Tensor, Tensor]:
     """The summed loss and, when no gradient is kept, for each supervised token whether it was the likeliest."""
     inputs = {"input_ids": batch["ids"]}
     if "positions" in batch:
         # transformers takes each return to position 0 as a border that attention does not cross.
         inputs["position_ids"] = batch["positions"]
-        if model.config._attn_implementation == PER_EXAMPLE:
-            inputs["example_lengths"] = batch["lengths"]
+    if model.config._attn_implementation == PER_EXAMPLE:
+        inputs["row"] = batch["row"]
+
+    def pick(_head: object, hidden: tuple[Tensor]) -> Tensor:
+        return hidden[0].flatten(0, 1).index_select(0, batch["supervised"])[None]
+
+    def place(_embeddings: object, _ids: object, tokens: Tensor) -> Tensor:
+        assert soft_tokens is not None
+        return tokens.flatten(0, 1).index_copy(0, batch["first"], soft_tokens.to(tokens.dtype)).view_as(tokens)
+
     # Hooks, so that what a model does before and after these layers (scaling, soft-capping) still happens.
     with ExitStack() as hooks:
-        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-        hooks.enter_context(head.register_forward_pre_hook(lambda _, hidden: hidden[0][batch["supervised"]][None]))
+        hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(pick))
         if soft_tokens is not None:
-            place = embeddings.register_forward_hook(
-                lambda _, __, tokens: tokens.index_put((batch["first"],), soft_tokens.to(tokens.dtype))
-            )
-            hooks.enter_context(place)
+            hooks.enter_context(model.get_input_embeddings().register_forward_hook(place))
+        scores = hooks.enter_context(in_chunks(model, batch["targets"], finish)) if finish else None
         logits = model(**inputs, use_cache=False, output_router_logits=False).logits[0]
+    if scores:
+        return scores[0], scores[1]
     hits = torch.empty(0) if torch.is_grad_enabled() else logits.argmax(-1) == batch["targets"]
     return cross_entropy(logits.float(), batch["targets"], reduction="sum"), hits
-
-
-def packing_is_safe(model: PreTrainedModel, run_backward: Callable[[list[Example]], object]) -> bool:
-    """Whether the model keeps packed examples apart. Convolutions and state-space layers, among others, do not.
-
-    The second of two examples is scored; its gradient must be exactly 0 at the first one's tokens.
-    """
-    gradients: list[Tensor] = []
-
-    def watch(_module: object, _inputs: object, output: Tensor) -> Tensor:
-        watched = output.clone().requires_grad_()
-        watched.register_hook(gradients.append)
-        return watched.clone()
-
-    ids = np.arange(3, 8, dtype=np.int32)
-    with model.get_input_embeddings().register_forward_hook(watch):
-        run_backward([Example(ids, np.zeros(5, dtype=np.bool_)), Example(ids + 5, np.arange(5) > 0)])
-    return not gradients[-1][0, : len(ids) - 1].any()

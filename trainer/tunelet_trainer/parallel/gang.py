@@ -44,6 +44,8 @@ class Gang:
             dist.init_process_group(backend, timeout=patience)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.leads_pod = local_rank == 0
+        self.background: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=patience)
+        """For the thread that writes checkpoints: the exchanges of one group must come in one order."""
         self.all_experts: dist.ProcessGroup | None = None
         """The processes that, with this one, hold each expert once."""
         self.same_experts: dist.ProcessGroup | None = None

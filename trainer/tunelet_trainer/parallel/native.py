@@ -75,15 +75,14 @@ class Native:
             self._values[name].grad = None if parameter.grad is None else _local(parameter.grad)
         shards = [gradient for name in self._sharded if (gradient := self._values[name].grad) is not None]
         norm = self._sum_up(shards) / self._scale
-        if math.isfinite(norm):
-            self._update([self._replicated, self._of_experts, *shards], norm, learning_rate)
+        self._update(norm, learning_rate)
         self._replicated.zero_()
         self._of_experts.zero_()
         for name, parameter in self._sharded.items():
             parameter.grad = self._values[name].grad = None
-        return norm if self._adjust_scale(math.isfinite(norm)) else None
+        return float(norm) if self._adjust_scale(math.isfinite(norm)) else None
 
-    def _sum_up(self, shards: list[Tensor]) -> float:
+    def _sum_up(self, shards: list[Tensor]) -> Tensor:
         """Gives the global norm, which counts each value once."""
         gang = self._gang
         if len(self._replicated):
@@ -92,13 +91,13 @@ class Native:
             gang.add_up(self._of_experts, gang.same_experts)
         own = _square(self._of_experts) / (gang.size // self._learner.spec.parallel.expert_parallel)
         divided = gang.add_up(sum(map(_square, shards), own)) if self._sharded or len(self._of_experts) else 0
-        return math.sqrt(_square(self._replicated) + divided)
+        return (_square(self._replicated) + divided).sqrt()
 
-    def _update(self, gradients: list[Tensor], norm: float, learning_rate: float) -> None:
+    def _update(self, norm: Tensor, learning_rate: float) -> None:
+        """The kernel itself unscales and clips, or leaves all as it is, so the host need not wait for the norm."""
         limit = self._learner.spec.training.max_grad_norm
-        factor = (limit / (norm + 1e-6) if 0 < limit < norm else 1) / self._scale
-        if factor != 1:
-            torch._foreach_mul_(gradients, factor)
+        excess = ((norm + 1e-6) / (limit or math.inf)).clamp(min=1)
+        vars(self._optimizer).update(grad_scale=(excess * self._scale).float(), found_inf=(~norm.isfinite()).float())
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._optimizer.step()

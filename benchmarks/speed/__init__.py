@@ -1,0 +1,1 @@
+"""Training speed: beside TRL, with checkpoints, and on two processes."""

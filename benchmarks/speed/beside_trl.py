@@ -1,0 +1,80 @@
+"""One workload's rows of the table."""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.limit import DEVICE, Arithmetic
+from benchmarks.speed.race import Runner, field, spread, turn
+from benchmarks.speed.workloads import Workload
+
+PEER = "TRL" if find_spec("trl") else "transformers and peft"
+HEADER = (
+    "| workload | | tokens a second | Tunelet's, times this | peak memory | first step | of the matmul rate |\n"
+    "|---|---|---|---|---|---|---|"
+)
+
+
+def _candidates(spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    batch, dtype = spec["training"]["globalBatchSize"], spec["model"]["dtype"]
+    common = {"gradient_checkpointing": False, "weights": dtype}
+    for parts in (1, 2, 4, 8):
+        if batch % parts == 0:
+            size = {"per_device_train_batch_size": batch // parts}
+            yield common | size | {"padding_free": True}
+            if parts < batch and (parts > 1 or DEVICE == "cuda"):
+                yield common | size
+
+
+def _peer(workload: Workload, *options: dict[str, Any]) -> list[str]:
+    arguments = json.dumps(workload.spec), str(workload.ids_file), *map(json.dumps, options)
+    return [sys.executable, "-m", "benchmarks.speed.peer", *arguments]
+
+
+def _peak(runner: Runner) -> str:
+    if DEVICE == "cpu":
+        peaks = runner.host_peaks()
+        return f"{max(peaks) / 1e9:.2f} GB" + f" ({sum(peaks) / 1e9:.2f} in all)" * (len(peaks) > 2)
+    if found := re.findall(r" peak (\d+)", "".join(runner.lines)):
+        return f"{int(found[-1]) / 1e9:.2f} GB"
+    work = next(filter(None, (process.environ().get("TUNELET_WORK_DIR") for process in runner.family())))
+    return f"{json.loads(Path(work, 'training.json').read_bytes())['progress']['peakMemoryBytes'] / 1e9:.2f} GB"
+
+
+def rows(name: str, workload: Workload, rounds: int, steps: int, matmul_rate: float, folder: Path) -> Iterator[str]:
+    best = json.loads(subprocess.check_output(_peer(workload, *_candidates(workload.spec))).splitlines()[-1])
+    starts: dict[str, Callable[[], Runner]] = {
+        "Tunelet": lambda: Runner.of_job(folder, name, workload.spec),
+        f"{PEER}, tuned": lambda: Runner(_peer(workload, best)),
+        f"{PEER}, defaults": lambda: Runner(_peer(workload, {})),
+    }
+    with field() as runners:
+        for start in starts.values():
+            runners.append(start())
+            runners[-1].until(1)
+            runners[-1].stop()
+        rates: list[list[float]] = [[] for _ in runners]
+        for number in range(rounds):
+            for place in range(number, number + len(runners)):  # Each round begins with another.
+                rates[place % len(runners)].append(turn([runners[place % len(runners)]], steps, workload.tokens))
+        peaks = list(map(_peak, runners))
+
+    log, arithmetic = "".join(runners[0].lines), Arithmetic(Path(workload.spec["model"]["uri"]))
+    budget = int(re.findall(r"up to ([\d,]+) tokens", log)[0].replace(",", "")) if "shared prefixes" in log else None
+    measured = slice(1, 1 + rounds * steps)
+    for label, runner, own, peak in zip(starts, runners, rates, peaks, strict=True):
+        ours = runner is runners[0]
+        print(name, label, "" if ours else best, "losses", runner.losses[: 1 + rounds], file=sys.stderr)
+        # The adapter changes nothing yet, so all must have the same loss, or they do not do the same work.
+        assert abs(runner.losses[0] / runners[0].losses[0] - 1) < 0.02, "the first losses differ"
+        each_token = sum(arithmetic.of(s, budget if ours else None) for s in workload.steps[measured])
+        share = statistics.median(own) * each_token / sum(workload.tokens[measured]) / matmul_rate
+        ratio = "" if ours else spread([a / b for a, b in zip(rates[0], own, strict=True)], ".2f")
+        cells = name * ours, label, spread(own, ",.0f"), ratio, peak, f"{runner.ends[0]:.0f} s", f"{share:.0%}"
+        yield f"| {' | '.join(cells)} |"

@@ -1,0 +1,56 @@
+"""The device's matmul rate, and the part of a step's arithmetic that counts against it."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tunelet_trainer.data.batches import share_out
+from tunelet_trainer.kernels.onednn import product
+from tunelet_trainer.kernels.prefixes import lay_out
+from tunelet_trainer.model.base import layers_of, skeleton
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Step = list[dict[str, list[int]]]
+
+
+def _rate(multiply: Callable[[torch.Tensor, torch.Tensor], object], size: int, dtype: torch.dtype) -> float:
+    left, right = torch.randn(2, size, size, device=DEVICE, dtype=dtype)
+    seconds = []
+    for _ in range(10):
+        started = time.perf_counter()
+        multiply(left, right)
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def matmul_rate(dtype: str) -> float:
+    """The best of ten square products, by the faster library."""
+    size = 8192 if DEVICE == "cuda" else 1024
+    return max(_rate(multiply, size, getattr(torch, dtype)) for multiply in (torch.mm, product))
+
+
+class Arithmetic:
+    """Two products for each frozen weight that a token meets: one forward, and one for the input's gradient."""
+
+    def __init__(self, model_dir: Path) -> None:
+        model = skeleton(model_dir)
+        weights = [p for layer in layers_of(model).values() for p in layer.parameters() if p.ndim > 1]
+        chosen = getattr(model.config, "num_experts_per_tok", 1)
+        self._body = sum(p[0].numel() * chosen if p.ndim == 3 else p.numel() for p in weights)
+        self._head = model.get_output_embeddings().weight.numel()
+
+    def of(self, step: Step, budget: int | None) -> int:
+        """With a `budget`, a prefix counts once in each micro-batch of that size."""
+        inputs = [np.array(example["inputIds"], np.int32) for example in step]
+        tokens = sum(map(len, inputs))
+        if budget:
+            batches = share_out(list(map(len, inputs)), 1, budget, packed=True)[0]
+            tokens = sum(len(s.own) for batch in batches for s in lay_out([inputs[i][:-1] for i in batch], share=True))
+        supervised = sum(label != -100 for example in step for label in example["labels"])
+        return int(4 * (self._body * tokens + self._head * supervised))

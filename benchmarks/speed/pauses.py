@@ -1,0 +1,102 @@
+"""How long training stands still for checkpoints, while the sidecar converts them and uploads them to MinIO."""
+
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import boto3
+import torch
+from botocore.exceptions import BotoCoreError, ClientError
+
+import devcluster
+from benchmarks.speed.limit import DEVICE
+from benchmarks.speed.race import Runner, field, spread
+from benchmarks.speed.workloads import Workload
+from tunelet_api.stored import parse_metrics
+from tunelet_trainer.model.base import skeleton
+
+EVERY, CHECKPOINTS = 10, 5
+_BUCKET = "benchmark"
+
+
+@contextmanager
+def _minio(folder: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    user, password = uuid.uuid4().hex[:16], uuid.uuid4().hex
+    command = [shutil.which("minio") or str(devcluster.tools() / "minio"), "server", str(folder), "--address", address]
+    secrets = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    client = boto3.client(
+        "s3", endpoint_url=f"http://{address}", aws_access_key_id=user, aws_secret_access_key=password
+    )
+    with subprocess.Popen(command, env=os.environ | secrets, stdout=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(BotoCoreError, ClientError):
+                    client.create_bucket(Bucket=_BUCKET)
+                    break
+                time.sleep(0.2)
+            yield client, {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password, "AWS_SESSION_TOKEN": ""}
+        finally:
+            server.terminate()
+
+
+def _run(workload: Workload, method: str, folder: Path) -> tuple[list[float], list[float], int]:
+    """For each step but the first, the seconds since the one before in which no step ran, and its own."""
+    with _minio(folder / f"minio-{method}") as (client, keys), field() as runners:
+        spec = {name: value for name, value in workload.spec.items() if name != "lora"} | {
+            "method": method,
+            "training": workload.spec["training"] | {"maxSteps": EVERY * CHECKPOINTS + 1},
+            "checkpoint": {"everySteps": EVERY, "keep": CHECKPOINTS + 1},
+            "output": {"uri": f"s3://{_BUCKET}/out"},
+            "storage": {"endpoint": client.meta.endpoint_url},
+        }
+        # A core is left to the sidecar and the store, as on a node with GPUs.
+        cores = str(max(1, len(os.sched_getaffinity(0)) - 1))
+        runners.append(runner := Runner.of_job(folder, method, spec, keys | {"OMP_NUM_THREADS": cores}))
+        runner.finish()
+        steps = parse_metrics(client.get_object(Bucket=_BUCKET, Key="out/final/metrics.jsonl")["Body"].read())
+        exports = client.list_objects_v2(Bucket=_BUCKET, Prefix="out/exports/", Delimiter="/").get("CommonPrefixes", [])
+    own = [step.seconds for step in steps[1:]]
+    return [b - a - seconds for (a, b), seconds in zip(pairwise(runner.ends), own, strict=True)], own, len(exports)
+
+
+def _plain_copies(size: int) -> tuple[float, float]:
+    """Seconds to copy so many bytes from the device, with the job's threads: into fresh memory, and into used."""
+    threads, source, seconds = torch.get_num_threads(), torch.ones(size // 4, device=DEVICE), []
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) - 1))
+    started = time.perf_counter()
+    target = torch.empty(size // 4, pin_memory=DEVICE == "cuda")
+    for _ in range(6):
+        target.copy_(source)
+        seconds.append(time.perf_counter() - started)
+        started = time.perf_counter()
+    torch.set_num_threads(threads)
+    return seconds[0], statistics.median(seconds[1:])
+
+
+def lines(workload: Workload, folder: Path) -> Iterator[str]:
+    """All steps of the workload are the same, so that one that runs beside a checkpoint shows."""
+    for method in ("lora", "full"):
+        gaps, own, exports = _run(workload, method, folder)
+        pauses, usual = gaps[EVERY - 1 :: EVERY], statistics.median(own[: EVERY - 1])
+        yield f"\n{method}: {len(own)} steps of {statistics.median(own):.2f} s, {exports} exports"
+        yield f"- between steps, for checkpoints and all else: {sum(gaps) / sum(gaps + own):.2%} of the time"
+        yield f"- pauses for checkpoints, in seconds: {', '.join(f'{pause:.3f}' for pause in pauses)}"
+        beside = [seconds - usual for seconds in own[EVERY - 1 :: EVERY]]
+        yield f"- seconds that the step beside the writing takes more than those before any: {spread(beside, '.2f')}"
+    size = 12 * skeleton(Path(workload.spec["model"]["uri"])).num_parameters()
+    for which, pause, plain in zip(
+        ("first", "later"), (pauses[0], statistics.median(pauses[1:])), _plain_copies(size), strict=True
+    ):
+        each = f"{pause / size * 1e9:.3f} s for a GB, a plain copy {plain / size * 1e9:.3f} s"
+        yield f"- {which} checkpoints of {size / 1e9:.2f} GB: {each}; {pause / plain:.2f} times that"

@@ -1,0 +1,101 @@
+"""TRL's SFTTrainer or, where TRL is absent, transformers' Trainer with peft. It imports nothing of Tunelet.
+
+Usage: peer.py SPEC IDS OPTIONS...    With several options, it prints those that take the least time.
+"""
+
+import gc
+import json
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+HAS_TRL = bool(find_spec("trl"))
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+class Steps(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_log(self, _arguments: object, state: Any, _control: object, logs: dict[str, float], **_: object) -> None:
+        if "loss" in logs:
+            self.ends.append(time.perf_counter())
+            peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+            print(f"step {state.global_step}/{state.max_steps} loss {logs['loss']:.4f} peak {peak}", flush=True)
+
+
+def train(spec: dict[str, Any], examples: list[dict[str, list[int]]], options: dict[str, Any], folder: str) -> Steps:
+    """`options` are the trainer's own, but for `weights`, the type in which the model is loaded."""
+    path, batch, options = spec["model"]["uri"], spec["training"]["globalBatchSize"], dict(options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=options.pop("weights", "float32"))
+    tokenizer, steps = transformers.AutoTokenizer.from_pretrained(path), Steps()
+    stacks = ["experts.gate_up_proj", "experts.down_proj"] if spec["lora"]["experts"] else None
+    targets = _ATTENTION if stacks else "all-linear"
+    lora = LoraConfig(r=8, lora_alpha=32, target_modules=targets, target_parameters=stacks, task_type="CAUSAL_LM")
+    rows = [{"input_ids": example["inputIds"], "labels": example["labels"]} for example in examples]
+    if options:  # What `group_by_length` is for, without changing which examples a step has.
+        rows = [row for _, row in sorted(enumerate(rows), key=lambda r: (r[0] // batch, len(r[1]["input_ids"])))]
+    micro_batch = options.setdefault("per_device_train_batch_size", min(8, batch))
+    settings = {
+        "output_dir": folder,
+        "bf16": spec["model"]["dtype"] == "bfloat16",
+        "use_cpu": not torch.cuda.is_available(),
+        "gradient_accumulation_steps": batch // micro_batch,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": 2e-4,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    } | options
+    if HAS_TRL:
+        import datasets
+        import trl
+
+        settings |= {"shuffle_dataset": False, "max_length": None} | ({"router_aux_loss_coef": 0.0} if stacks else {})
+        data, config = datasets.Dataset.from_list(rows), trl.SFTConfig(**settings)
+        trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, peft_config=lora)
+    else:
+        flat = settings.pop("padding_free", False)
+        collator = transformers.DataCollatorWithFlattening() if flat else transformers.DataCollatorForSeq2Seq(tokenizer)
+        model.config.use_cache = False
+        trainer = transformers.Trainer(
+            get_peft_model(model, lora), transformers.TrainingArguments(**settings), collator, rows
+        )
+    trainer.add_callback(steps)
+    trainer.train()
+    return steps
+
+
+def main(spec_text: str, ids_file: str, *options: str) -> None:
+    spec, examples = json.loads(spec_text), list(map(json.loads, Path(ids_file).read_bytes().splitlines()))
+    with tempfile.TemporaryDirectory() as folder:
+        if len(options) == 1:
+            train(spec, examples, json.loads(options[0]), folder)
+            return
+        seconds = {}
+        for candidate in options:
+            try:
+                ends = train(
+                    spec, examples[: 2 * spec["training"]["globalBatchSize"]], json.loads(candidate), folder
+                ).ends
+            except torch.OutOfMemoryError:
+                continue
+            finally:
+                gc.collect()
+            seconds[candidate] = ends[1] - ends[0]
+            print(f"{seconds[candidate]:.2f} s with {candidate}", file=sys.stderr)
+        print(min(seconds, key=seconds.__getitem__))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,71 @@
+"""The jobs, and their examples as token ids, which the peer is given so that all train on the very same."""
+
+import csv
+import json
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.local import manifest
+
+DENSE, MIXTURE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+MIXTURE_LAYERS = 6
+BATCHES = {"banking77": 32, "gsm8k": 8, "chat": 4, "experts": 8}
+_MOST_TOKENS = 1024  # TRL's default.
+
+
+@dataclass(frozen=True)
+class Workload:
+    spec: dict[str, Any]
+    ids_file: Path
+    steps: list[list[dict[str, list[int]]]]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [sum(len(example["inputIds"]) for example in step) for step in self.steps]
+
+
+def _rows(name: str, data: Path) -> list[dict[str, Any]]:
+    if name == "banking77":
+        with (data / "banking77/train.csv").open(encoding="utf-8", newline="") as file:
+            return [{"prompt": row["text"], "completion": row["category"]} for row in csv.DictReader(file)]
+    if name == "chat":  # Those of several exchanges and no tools, which SmolLM2's template lacks.
+        chats = [
+            row["conversations"] for row in json.loads((data / "sharegpt/glaive_toolcall_en_demo.json").read_bytes())
+        ]
+        return [{"conversations": c} for c in chats if len(c) > 2 and {turn["from"] for turn in c} == {"human", "gpt"}]
+    problems = map(json.loads, (data / "gsm8k/train.jsonl").read_bytes().splitlines())
+    return [{"prompt": row["question"], "completion": row["answer"]} for row in problems]
+
+
+def local_copy(model: str, folder: Path, layers: int | None = None) -> Path:
+    config = AutoConfig.from_pretrained(model)
+    config.num_hidden_layers = min(layers or config.num_hidden_layers, config.num_hidden_layers)
+    AutoModelForCausalLM.from_pretrained(model, config=config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
+
+
+def prepare(name: str, data: Path, model: Path, dtype: str, batch: int, steps: int, folder: Path) -> Workload:
+    rows, chance = _rows(name, data), random.Random(0)
+    chance.shuffle(rows)
+    chosen = (rows[number % len(rows)] for number in range(batch * steps))
+    (train := folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chosen), encoding="utf-8")
+    spec = {
+        "model": {"uri": str(model), "dtype": dtype},
+        "lora": {"experts": name == "experts"},
+        "data": {"train": [str(train)], "shuffle": False, "maxLength": _MOST_TOKENS},
+        "training": {"maxSteps": 10**6, "globalBatchSize": batch, "schedule": "constant", "warmupSteps": 0},
+        "checkpoint": {"everySteps": 10**6},
+    }
+    (job := folder / "preview.yaml").write_text(json.dumps(manifest(name, spec | {"output": {"uri": "out"}})))
+    command = [sys.executable, "-m", "tunelet_cli", "preview", str(job), "--json", f"--limit={batch * steps}"]
+    (ids := folder / "ids.jsonl").write_bytes(subprocess.check_output(command))
+    examples = list(map(json.loads, ids.read_bytes().splitlines()))
+    assert len(examples) == batch * steps, "a row was dropped"
+    return Workload(spec, ids, [examples[start : start + batch] for start in range(0, len(examples), batch)])

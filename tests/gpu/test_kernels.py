@@ -1,0 +1,53 @@
+"""The short cuts that only a GPU takes, against transformers and peft on the same GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.kit import tiny
+from tests.kit.learner import filled, tuned
+from tunelet_trainer.data.chat import Example
+
+FAMILIES = {"llama": {}, "mistral": {"sliding_window": 6}, "mixtral": {}, "deepseek_v3": {"qk_rope_head_dim": 8}}
+
+
+def examples():
+    chance = np.random.RandomState(0)
+    common, more, a, b, long = (chance.randint(6, 262, size) for size in (9, 5, 7, 3, 150))
+    rows = [(common, more, a), (common, long), (common, more, b), (b, a)]
+    return [Example(ids := np.concatenate(row).astype(np.int32), np.arange(len(ids)) >= 4) for row in rows]
+
+
+def learner_of(folder, dtype, kernels):
+    learner = filled(folder, torch.device("cuda", 0), model={"dtype": dtype}, training={"kernels": kernels})
+    torch.manual_seed(0)
+    for parameter in (parameter for parameter in learner.parameters() if parameter.requires_grad):
+        parameter.data += torch.randn_like(parameter) * 0.05
+    tuned(learner)
+    return learner
+
+
+def gradient(learner):
+    learner(learner.collate(examples()))[0].backward()
+    return torch.cat([parameter.grad.flatten() for parameter in learner.parameters() if parameter.requires_grad])
+
+
+@pytest.mark.parametrize("kernels", ["auto", "liger"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_gradient_is_as_near_to_the_exact_one_as_without_short_cuts(family, kernels, tmp_path):
+    folder = tiny.save_model(tmp_path, family, initializer_range=0.1, **FAMILIES[family])
+    exact, stock = (gradient(learner_of(folder, dtype, "none")) for dtype in ("float32", "bfloat16"))
+    assert (gradient(learner_of(folder, "float32", kernels)) - exact).norm() < 1e-4 * exact.norm()
+    assert (gradient(learner_of(folder, "bfloat16", kernels)) - exact).norm() < 2 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_pass_calls_flash_attention_once_a_layer_and_never_waits(family, tmp_path):
+    learner = learner_of(tiny.save_model(tmp_path, family), "bfloat16", "auto")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            gradient(learner)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum(event.name == "aten::_flash_attention_forward" for event in profile.events()) == 2

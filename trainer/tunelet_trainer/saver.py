@@ -1,0 +1,90 @@
+"""Checkpoints beside training: the loop pauses to copy the state to host memory, and a thread writes that copy.
+
+The thread does its tasks in order, so every pod holds back and releases the same checkpoints.
+"""
+
+import shutil
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunelet_api.stored import METRICS, step_name
+from tunelet_trainer import watchdog
+from tunelet_trainer.memory.room import host_can_spare
+from tunelet_trainer.model.fingerprint import fingerprint
+from tunelet_trainer.parallel.gang import Gang, talking_to_peers
+from tunelet_trainer.process import log
+from tunelet_trainer.shards import Share, on_host
+from tunelet_trainer.stepper import Stepper
+from tunelet_trainer.workdir import WorkDir
+
+
+class Saver:
+    def __init__(self, work: WorkDir, gang: Gang, stepper: Stepper) -> None:
+        self._work, self._gang, self._learner = work, gang, stepper.learner
+        self._base = fingerprint(work.staged.model_dir) if gang.rank == 0 and work.job.spec.method == "lora" else None
+        self._thread, self._state = ThreadPoolExecutor(1, "checkpoints"), stepper.state()
+        self._plan = self._thread.submit(self._make_plan)
+        self._tasks: deque[Future[Any]] = deque([self._plan])
+        self._holds = False
+
+    def _make_plan(self) -> tuple[Share, list[Tensor]]:
+        with talking_to_peers():
+            share = Share(self._state, self._gang.background)
+        return share, share.boxes(self._state)
+
+    @cached_property
+    def _copies(self) -> list[Tensor] | None:
+        """Kept from one checkpoint to the next, since fresh memory takes longer to come by than to fill."""
+        boxes = self._plan.result()[1]
+        if not host_can_spare(sum(box.nbytes for box in boxes), self._work.staged.memory):
+            log.warning("The pod has no memory to spare for a copy of the state, so training waits for checkpoints")
+            return None
+        return [torch.empty(box.shape, dtype=box.dtype, pin_memory=box.is_cuda) for box in boxes]
+
+    def save(self, step: int, supersedes: bool, is_last: bool) -> None:
+        """A best step cannot be skipped while uploads lag. All pods hold it back, and a better one `supersedes` it."""
+        self.check(wait=True)
+        watchdog.beat()
+        boxes, copies = self._plan.result()[1], None if is_last else self._copies
+        if copies:
+            torch._foreach_copy_(copies, boxes, non_blocking=True)
+            if self._gang.device.type == "cuda":
+                torch.cuda.synchronize()
+        metrics_size = self._work.metrics.stat().st_size if self._gang.rank == 0 else 0
+        self._tasks.append(
+            self._thread.submit(self._write, step, supersedes, copies or map(on_host, boxes), metrics_size)
+        )
+        self._holds = self._gang.leads_pod
+        self.check(wait=copies is None)
+
+    def _write(self, step: int, supersedes: bool, boxes: Iterable[Tensor], metrics_size: int) -> None:
+        work, staged, gang = self._work, self._work.staged, self._gang
+        if supersedes and gang.leads_pod:
+            shutil.rmtree(work.held, ignore_errors=True)
+        # By step, since another process may begin the next before the leader has moved this one.
+        folder = work.saving / step_name(step)
+        self._plan.result()[0].write(boxes, folder)
+        if gang.rank == 0:
+            self._learner.describe(folder, staged.model_name, staged.provenance.model_revision, self._base)
+            (folder / METRICS).write_bytes(work.metrics.read_bytes()[:metrics_size])
+        gang.add_up(torch.zeros(1), gang.background)  # All have written.
+        if gang.leads_pod:
+            work.held.mkdir(exist_ok=True)
+            folder.rename(work.held / folder.name)
+
+    def release(self) -> None:
+        """Lets the sidecar have what is saved, once it is written."""
+        if self._holds:
+            self._tasks.append(self._thread.submit(self._work.release_held))
+            self._holds = False
+
+    def check(self, wait: bool) -> None:
+        """Raises what the thread has met."""
+        while self._tasks and (wait or self._tasks[0].done()):
+            self._tasks.popleft().result()
