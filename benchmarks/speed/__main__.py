@@ -22,7 +22,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the faster on this device")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=5 if DEVICE == "cuda" else 1, help="in a round")
-    parser.add_argument("--scale", type=int, default=8 if DEVICE == "cuda" else 1, help="multiplies the batches")
+    parser.add_argument("--scale", type=int, default=16 if DEVICE == "cuda" else 1, help="multiplies the batches")
     parser.add_argument("--model", default=workloads.DENSE)
     parser.add_argument("--mixture", default=workloads.MIXTURE)
     return parser.parse_args()

@@ -24,12 +24,11 @@ HEADER = (
 def _candidates(spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
     batch, dtype = spec["training"]["globalBatchSize"], spec["model"]["dtype"]
     common = {"gradient_checkpointing": False, "weights": dtype}
-    for parts in (1, 2, 4, 8):
-        if batch % parts == 0:
-            size = {"per_device_train_batch_size": batch // parts}
-            yield common | size | {"padding_free": True}
-            if parts < batch and (parts > 1 or DEVICE == "cuda"):
-                yield common | size
+    for size in (batch // 4, batch // 2, batch) if DEVICE == "cuda" else (1, 2, 4, 8):
+        if size and batch % size == 0:
+            yield common | {"per_device_train_batch_size": size}
+            if size > 1:
+                yield common | {"per_device_train_batch_size": size, "padding_free": True}
 
 
 def _peer(workload: Workload, *options: dict[str, Any]) -> list[str]:
@@ -70,7 +69,7 @@ def rows(name: str, workload: Workload, rounds: int, steps: int, matmul_rate: fl
     measured = slice(1, 1 + rounds * steps)
     for label, runner, own, peak in zip(starts, runners, rates, peaks, strict=True):
         ours = runner is runners[0]
-        print(name, label, "" if ours else best, "losses", runner.losses[: 1 + rounds], file=sys.stderr)
+        print(name, label, "losses", runner.losses[: 1 + rounds], file=sys.stderr)
         # The adapter changes nothing yet, so all must have the same loss, or they do not do the same work.
         assert abs(runner.losses[0] / runners[0].losses[0] - 1) < 0.02, "the first losses differ"
         each_token = sum(arithmetic.of(s, budget if ours else None) for s in workload.steps[measured])

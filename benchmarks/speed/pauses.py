@@ -24,7 +24,7 @@ from benchmarks.speed.workloads import Workload
 from tunelet_api.stored import parse_metrics
 from tunelet_trainer.model.base import skeleton
 
-EVERY, CHECKPOINTS = 10, 5
+EVERY, CHECKPOINTS = 10, 4
 _BUCKET = "benchmark"
 
 

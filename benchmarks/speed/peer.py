@@ -22,11 +22,14 @@ _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 class Steps(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
-        self.ends: list[float] = []
+        self._began = self.seconds = 0.0
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._began = time.perf_counter()
 
     def on_log(self, _arguments: object, state: Any, _control: object, logs: dict[str, float], **_: object) -> None:
         if "loss" in logs:
-            self.ends.append(time.perf_counter())
+            self.seconds = time.perf_counter() - self._began
             peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
             print(f"step {state.global_step}/{state.max_steps} loss {logs['loss']:.4f} peak {peak}", flush=True)
 
@@ -82,17 +85,14 @@ def main(spec_text: str, ids_file: str, *options: str) -> None:
         if len(options) == 1:
             train(spec, examples, json.loads(options[0]), folder)
             return
-        seconds = {}
-        for candidate in options:
+        seconds, few = {}, examples[: spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 1)]
+        for candidate in (options[0], *options):  # The first run warms up.
             try:
-                ends = train(
-                    spec, examples[: 2 * spec["training"]["globalBatchSize"]], json.loads(candidate), folder
-                ).ends
+                seconds[candidate] = train(spec, few, json.loads(candidate), folder).seconds
             except torch.OutOfMemoryError:
                 continue
             finally:
                 gc.collect()
-            seconds[candidate] = ends[1] - ends[0]
             print(f"{seconds[candidate]:.2f} s with {candidate}", file=sys.stderr)
         print(min(seconds, key=seconds.__getitem__))
 

@@ -15,7 +15,7 @@ from benchmarks.local import manifest
 
 DENSE, MIXTURE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 MIXTURE_LAYERS = 6
-BATCHES = {"banking77": 32, "gsm8k": 8, "chat": 4, "experts": 8}
+BATCHES = {"banking77": 16, "gsm8k": 4, "chat": 2, "experts": 4}
 _MOST_TOKENS = 1024  # TRL's default.
 
 

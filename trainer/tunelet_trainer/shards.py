@@ -28,7 +28,7 @@ Places = dict[MetadataIndex, _StorageInfo]
 
 @cache
 def _stored_size(shape: torch.Size, dtype: torch.dtype) -> int:
-    torch.save(torch.zeros(shape, dtype=dtype), file := io.BytesIO())
+    torch.save(torch.empty(shape, dtype=dtype), file := io.BytesIO())
     return file.tell()
 
 

@@ -128,8 +128,10 @@ def _attend(
     if width < query.shape[-1]:  # As in DeepSeek. The fused kernels need one width.
         value = pad(value, (0, query.shape[-1] - width))
     attend = row.at_once if len(query) == 1 and _has_flash(query.device, dtype, query.shape[-1]) else row.in_groups
-    query, key, value = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
-    output = attend(query, key, value, options.get("scaling"), window)
+    inside = torch.float32 if query.is_cpu else dtype  # A CPU's kernel is slower in 16 bits.
+    query, key, value = (tensor.transpose(1, 2).to(inside) for tensor in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        output = attend(query, key, value, options.get("scaling"), window).to(dtype)
     return (output[..., :width] if width < output.shape[-1] else output), None
 
 

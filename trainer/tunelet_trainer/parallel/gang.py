@@ -44,7 +44,7 @@ class Gang:
             dist.init_process_group(backend, timeout=patience)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.leads_pod = local_rank == 0
-        self.background: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=patience)
+        self.background = dist.new_group(backend="gloo", timeout=patience) if self.size > 1 else None
         """For the thread that writes checkpoints: the exchanges of one group must come in one order."""
         self.all_experts: dist.ProcessGroup | None = None
         """The processes that, with this one, hold each expert once."""
@@ -55,6 +55,9 @@ class Gang:
             self.same_experts = dist.new_subgroups_by_enumeration(ranks.T.tolist(), patience)[0]
 
     def add_up(self, tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+        # gloo's thread would start OpenMP threads of its own, and with more of those than cores, none of them spins.
+        if self.size == 1 and tensor.is_cpu:
+            return tensor
         with talking_to_peers():
             dist.all_reduce(tensor, group=group)
         return tensor
