@@ -36,10 +36,12 @@ FROM venv AS trainer
 COPY --from=lists /lists/constraints.txt /lists/trainer.txt /lists/liger.txt /opt/lists/
 ARG DEVICE=cuda
 # PyPI has no CPU build of torch for x86-64. pip's configuration may offer one; otherwise uv knows where to get it.
+# Triton compiles a launcher in C when a kernel is first called.
 RUN set -e; \
     torch="$(grep '^torch==' /opt/lists/constraints.txt)"; \
     case "$DEVICE" in \
-      cuda) more="-r /opt/lists/liger.txt" ;; \
+      cuda) more="-r /opt/lists/liger.txt"; \
+            apt-get update; apt-get install -y --no-install-recommends gcc libc6-dev; rm -r /var/lib/apt/lists ;; \
       cpu) if ! pip install --no-cache-dir --no-deps "$torch+cpu"; then \
              pip install --no-cache-dir --target /tmp/uv uv; \
              /tmp/uv/bin/uv pip install --no-cache --no-deps --compile-bytecode \

@@ -1,6 +1,7 @@
 """One workload's rows of the table."""
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.limit import DEVICE, Arithmetic
-from benchmarks.speed.race import Runner, field, spread, turn
+from benchmarks.speed.race import ONE_GPU, Runner, field, spread, turn
 from benchmarks.speed.workloads import Workload
 
 PEER = "TRL" if find_spec("trl") else "transformers and peft"
@@ -47,7 +48,8 @@ def _peak(runner: Runner) -> str:
 
 
 def rows(name: str, workload: Workload, rounds: int, steps: int, matmul_rate: float, folder: Path) -> Iterator[str]:
-    best = json.loads(subprocess.check_output(_peer(workload, *_candidates(workload.spec))).splitlines()[-1])
+    tuning = subprocess.check_output(_peer(workload, *_candidates(workload.spec)), env=os.environ | ONE_GPU)
+    best = json.loads(tuning.splitlines()[-1])
     starts: dict[str, Callable[[], Runner]] = {
         "Tunelet": lambda: Runner.of_job(folder, name, workload.spec),
         f"{PEER}, tuned": lambda: Runner(_peer(workload, best)),

@@ -18,6 +18,8 @@ import psutil
 from benchmarks.local import manifest
 
 _STEP = re.compile(r"step (\d+)/\d+ loss ([\d.]+)")
+GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+ONE_GPU = {"CUDA_VISIBLE_DEVICES": GPUS[0]}
 
 
 class Runner:
@@ -27,7 +29,11 @@ class Runner:
         self._origin = time.perf_counter()
         self._stopped_at: float | None = None
         self._process = psutil.Popen(
-            command, env=os.environ | dict(environment), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command,
+            env=os.environ | ONE_GPU | dict(environment),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
         )
         self.ends: list[float] = []
         """Of each step, in seconds of its own."""

@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from benchmarks.speed.limit import DEVICE
-from benchmarks.speed.race import Runner, field, spread, turn
+from benchmarks.speed.race import GPUS, Runner, field, spread, turn
 from benchmarks.speed.workloads import Workload
 
 
@@ -14,11 +13,11 @@ def line(name: str, workload: Workload, rounds: int, steps: int, folder: Path) -
     doubled = spec["training"] | {"globalBatchSize": 2 * spec["training"]["globalBatchSize"]}
     with field() as runners:
         both = spec | {"training": doubled, "parallel": {"processesPerNode": 2}}
-        runners.append(Runner.of_job(folder, "both", both, threads))
+        runners.append(Runner.of_job(folder, "both", both, threads | {"CUDA_VISIBLE_DEVICES": ",".join(GPUS[:2])}))
         runners[0].until(1)
         runners[0].stop()
         for number in range(2):
-            own = {"CUDA_VISIBLE_DEVICES": str(number)} if DEVICE == "cuda" else {}
+            own = {"CUDA_VISIBLE_DEVICES": GPUS[number % len(GPUS)]}
             runners.append(Runner.of_job(folder, f"alone-{number}", spec, threads | own))
         for runner in runners[1:]:
             runner.until(1)

@@ -1,5 +1,6 @@
 """Checkpoints are written beside training, and what a step exchanges."""
 
+import math
 import time
 from functools import partial
 
@@ -67,6 +68,22 @@ def test_a_full_disk_ends_the_job_with_its_own_reason(tiny_model, tiny_data, tmp
     with pytest.raises(JobError) as failure:
         gang.launch(work)
     assert (failure.value.reason, work.waiting_checkpoints()) == ("OutOfDisk", [])
+
+
+def fail_beside_the_writing():
+    from tunelet_trainer.saver import Saver
+    from tunelet_trainer.stepper import Stepper
+
+    write, train = Saver._write, Stepper.train
+    Saver._write = lambda *arguments: (time.sleep(1), write(*arguments))
+    Stepper.train = lambda stepper, step, *rest: (math.nan, 1) if step == 3 else train(stepper, step, *rest)
+
+
+def test_a_failure_does_not_lose_the_checkpoint_that_is_being_written(tiny_model, tiny_data, tmp_path):
+    work = gang.staged(tmp_path, tiny_model, tiny_data, training=TRAINING, checkpoint=SECOND, parallel=layout("ddp", 2))
+    with pytest.raises(JobError) as failure:
+        gang.launch(work, fail_beside_the_writing)
+    assert (failure.value.reason, work.waiting_checkpoints()) == ("NonFiniteLoss", [2])
 
 
 def count_exchanges(file):

@@ -12,6 +12,7 @@ from tunelet_sidecar.inputs import Inputs
 from tunelet_sidecar.merge import refuse_if_quantized
 from tunelet_sidecar.starting_point import adapter_values, projection_values
 from tunelet_trainer.data.examples import open_examples
+from tunelet_trainer.kernels import liger
 from tunelet_trainer.memory.plan import Node, Plan
 from tunelet_trainer.memory.sizes import sizes_of
 from tunelet_trainer.model.base import outline
@@ -29,6 +30,10 @@ def this_node(spec: Spec, placement: Placement) -> Node:
     fast = not gpus or torch.cuda.get_device_capability(0)[0] >= 8
     processes = spec.parallel.processes_per_node or gpus or (spec.resources.gpus if on_gpus else 1)
     return Node("cuda" if on_gpus else "cpu", processes, placement.memory, size, fast, placement.shared_host)
+
+
+def check_kernels(spec: Spec, placement: Placement) -> None:
+    liger.need_gpu(spec.training, this_node(spec, placement).device)
 
 
 def make_plan(work: WorkDir, learner: Learner, counts: DataCounts, node: Node) -> Plan:

@@ -90,6 +90,7 @@ def _prepare(work: WorkDir, inputs: Inputs, digest: str, earlier: Provenance | N
     if _builds_the_model(work, inputs, earlier):
         from tunelet_sidecar import preflight  # Seconds of import, which bad data need not wait for.
 
+        preflight.check_kernels(spec, work.placement)
         learner, found = preflight.preflight(spec, model.folder, inputs, findings.prefix_width, work.first_values)
         notices = [*preflight.memory_warnings(work, learner, findings.counts), *notices, *found]
     if leads:

@@ -26,6 +26,13 @@ class Trainer:
 
     def run(self) -> None:
         """Trains to the end, or to the step at which any pod is asked to stop. Either way that step is saved."""
+        try:
+            self._run()
+        except Exception:
+            self.saver.salvage()
+            raise
+
+    def _run(self) -> None:
         work, saver = self.work, self.saver
         history = parse_metrics((work.resume / METRICS).read_bytes()) if work.staged.resume_step else []
         if history and history[-1].eval_loss is None:  # A stop may have cut its evaluation short.

@@ -6,6 +6,7 @@ The thread does its tasks in order, so every pod holds back and releases the sam
 import shutil
 from collections import deque
 from collections.abc import Iterable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,8 @@ from tunelet_trainer.process import log
 from tunelet_trainer.shards import Share, on_host
 from tunelet_trainer.stepper import Stepper
 from tunelet_trainer.workdir import WorkDir
+
+_LAST_WRITE_SECONDS = 20
 
 
 class Saver:
@@ -83,6 +86,11 @@ class Saver:
         if self._holds:
             self._tasks.append(self._thread.submit(self._work.release_held))
             self._holds = False
+
+    def salvage(self) -> None:
+        """After a failure, gives what is being written time to reach the sidecar. A dead peer may never let it."""
+        watchdog.beat()
+        futures.wait(self._tasks, _LAST_WRITE_SECONDS)
 
     def check(self, wait: bool) -> None:
         """Raises what the thread has met."""

@@ -74,14 +74,17 @@ class Stepper:
             return MICRO_BATCH_TOKENS[gang.device.type]
 
         useful = longest * math.ceil(self._training.global_batch_size / gang.size)
+        attention = learner.model.config._attn_implementation
+        growth = 4 if learner.packs and attention == "eager" else 2  # Its scores are a square of the whole row.
 
         def fits_twice(tokens: int) -> bool:
             if tokens >= useful:
                 return False
             batch = learner.collate(fullest(tokens, longest, learner.model.config.get_text_config().vocab_size))
-            return not gang.anyone(2 * share_of_room(lambda: self._probe(batch), gang.device) > 1)[0]
+            return not gang.anyone(growth * share_of_room(lambda: self._probe(batch), gang.device) > 1)[0]
 
-        return grown_budget(fits_twice, learner.packs and learner.model.config._attn_implementation != PER_EXAMPLE)
+        masked = learner.packs and attention != PER_EXAMPLE
+        return grown_budget(fits_twice, masked, learner.spec.parallel.experts_on_cpu)
 
     def _deal(self, examples: list[Example]) -> list[list[Example]]:
         plans = share_out([len(example) for example in examples], self._gang.size, self.budget, self.learner.packs)

@@ -81,7 +81,8 @@ class Lora(Section):
     """Dropout on the adapter's input. Above 0, the result depends on the node count and on packing."""
     targets: list[Name] = Field(["all-linear"], min_length=1, max_length=256)
     """Linear layers to adapt, by the end of their name, such as `q_proj`. `all-linear` is all but the output head,
-    routers and routed experts. A name that matches nothing is a warning; no match at all fails the job."""
+    routers, routed experts and Mamba's `out_proj`. A name that matches nothing is a warning; no match at all fails
+    the job."""
     experts: bool = False
     """Adapt each routed expert of a mixture of experts too."""
     rslora: bool = False

@@ -201,7 +201,7 @@ spec:
                   targets:
                     default:
                     - all-linear
-                    description: Linear layers to adapt, by the end of their name, such as `q_proj`. `all-linear` is all but the output head, routers and routed experts. A name that matches nothing is a warning; no match at all fails the job. Immutable.
+                    description: Linear layers to adapt, by the end of their name, such as `q_proj`. `all-linear` is all but the output head, routers, routed experts and Mamba's `out_proj`. A name that matches nothing is a warning; no match at all fails the job. Immutable.
                     items:
                       maxLength: 253
                       minLength: 1

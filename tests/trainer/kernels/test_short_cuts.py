@@ -21,10 +21,12 @@ FAMILIES = {
     "granite": ({"logits_scaling": 4.0}, ALL),
     "cohere": ({"logit_scale": 0.5}, ALL),
     "gpt2": ({}, ALL),
+    "olmo": ({"clip_qkv": 1.0}, ALL),
     "mixtral": ({}, ALL),
     "deepseek_v3": ({}, ALL),
     "gemma2": ({"head_dim": 8, "final_logit_softcapping": 2.0}, "the model's attention has softcap"),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "layers of the kind conv"),
+    "mamba2": ({"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 8, "chunk_size": 16}, "padded instead"),
     "bloom": ({}, "padded instead"),
 }
 

@@ -38,10 +38,10 @@ def step_examples(step: int, examples: int, spec: Spec) -> list[int]:
     return [int(index) for index in order[batch * size : (batch + 1) * size]]
 
 
-def grown_budget(fits_twice: Callable[[int], bool], masked: bool) -> int:
+def grown_budget(fits_twice: Callable[[int], bool], masked: bool, experts_on_cpu: bool) -> int:
     """Twice the tokens take at most twice the memory, so no size that is asked about is one that does not fit."""
-    # Under a mask, attention's time grows with the square of a row's length.
-    tokens, most = _FEWEST_TOKENS, MICRO_BATCH_TOKENS["cuda"] if masked else _MOST_TOKENS
+    # Under a mask, attention's time grows with the square of a row's length. The host's memory is not measured.
+    tokens, most = _FEWEST_TOKENS, MICRO_BATCH_TOKENS["cuda"] if masked or experts_on_cpu else _MOST_TOKENS
     while tokens < most and fits_twice(tokens):
         tokens *= 2
     return tokens

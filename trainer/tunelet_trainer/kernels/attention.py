@@ -84,6 +84,8 @@ class Row:
             self._masks[window, query.dtype] = masks
         if self._shares:
             key, value = key.index_select(1, places), value.index_select(1, places)
+        if query.is_cuda:  # Its kernel for masks and float32 knows nothing of grouped heads.
+            key, value = (tensor.repeat_interleave(query.shape[2] // key.shape[2], 2) for tensor in (key, value))
         parts = query.split([sum(len(strand.own) for strand in group) for group in groups], 1)
         sources, outputs = (tensor.split(list(map(len, keys)), 1) for tensor in (key, value)), []
         for q, k, v, mask in zip(parts, *sources, self._masks[window, query.dtype], strict=True):

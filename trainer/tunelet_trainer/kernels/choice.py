@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer.data.chat import Example
 from tunelet_trainer.kernels import experts, liger, linear, norm, onednn
 from tunelet_trainer.kernels.attention import PER_EXAMPLE, Row, needs_no_mask
@@ -123,8 +122,7 @@ def _layers(learner: Learner) -> Iterator[str]:
 def choose(learner: Learner, backward: Backward, anyone: Anyone) -> list[str]:
     """Sets the learner up, in all processes together, and gives the lines that say how it computes."""
     tuned = learner.spec.training.kernels != "none"
-    if learner.spec.training.kernels == "liger" and learner.device.type != "cuda":
-        raise JobError(Reason.INVALID_SPEC, "training.kernels: liger needs a GPU; use auto")
+    liger.need_gpu(learner.spec.training, learner.device.type)
     tried, against = _attention(learner, lambda: _try(learner, backward, anyone))
     taken, left = ["attention by example"] * (not against), []
     if learner.packs and tried.mixes:

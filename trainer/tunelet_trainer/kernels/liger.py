@@ -9,6 +9,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import Training
 from tunelet_trainer.kernels.norm import computing_like
 
 
@@ -21,6 +22,11 @@ def _norm(kernel: Any, module: Any, hidden: Tensor) -> Tensor:
 def _swiglu(kernel: Any, module: Any, hidden: Tensor) -> Tensor:
     output: Tensor = module.down_proj(kernel.apply(module.gate_proj(hidden), module.up_proj(hidden)))
     return output
+
+
+def need_gpu(training: Training, device: str) -> None:
+    if training.kernels == "liger" and device != "cuda":
+        raise JobError(Reason.INVALID_SPEC, "training.kernels: liger needs a GPU; use auto")
 
 
 def take_over(model: nn.Module) -> Iterator[str]:

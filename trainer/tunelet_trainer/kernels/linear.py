@@ -38,7 +38,8 @@ class _Adapted(torch.autograd.Function):
         context.save_for_backward(read, low, weight, down, up)
         context.scale, context.shape, context.drops = scale, inputs.shape, dropped is not None
         outputs = product(rows, weight, None if bias is None else bias.to(inputs.dtype))
-        return plus_product(outputs, low, up).view(*inputs.shape[:-1], len(weight))
+        # Detached, since a view may not be changed in place, as OLMo does when it clips.
+        return plus_product(outputs, low, up).view(*inputs.shape[:-1], len(weight)).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -59,7 +60,7 @@ class _Plain(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return product(inputs, weight, bias)
+        return product(inputs, weight, bias).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

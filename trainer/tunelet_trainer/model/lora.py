@@ -19,6 +19,8 @@ from tunelet_trainer.model.experts import STACKS, fused_experts, plain_experts
 from tunelet_trainer.model.peft_layout import PREFIX
 
 _ROUTED = re.compile(r"(^|\.)(experts|router)(\.|$)|\.gate$")
+# Their mixers read the weight of `out_proj` without calling it, so peft refuses an adapter on it.
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def _linear_layers(model: PreTrainedModel, saved: list[str]) -> list[str]:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D)
         and not (module is head or _ROUTED.search(name) or f"{name}.".startswith(inside_saved))
+        and not (model.config.model_type in _MAMBAS and _ends_with(name, "out_proj"))
     ]
 
 
