@@ -16,6 +16,9 @@ from benchmarks.speed.race import ONE_GPU, Runner, field, spread, turn
 from benchmarks.speed.workloads import Workload
 
 PEER = "TRL" if find_spec("trl") else "transformers and peft"
+_REFINEMENTS: list[dict[str, Any]] = [{"attention": "eager"}]
+if DEVICE == "cuda" and find_spec("liger_kernel"):
+    _REFINEMENTS.append({"use_liger_kernel": True})
 HEADER = (
     "| workload | | tokens a second | Tunelet's, times this | peak memory | first step | of the matmul rate |\n"
     "|---|---|---|---|---|---|---|"
@@ -37,6 +40,12 @@ def _peer(workload: Workload, *options: dict[str, Any]) -> list[str]:
     return [sys.executable, "-m", "benchmarks.speed.peer", *arguments]
 
 
+def _fastest(workload: Workload, *options: dict[str, Any]) -> dict[str, Any]:
+    return dict(
+        json.loads(subprocess.check_output(_peer(workload, *options), env=os.environ | ONE_GPU).splitlines()[-1])
+    )
+
+
 def _peak(runner: Runner) -> str:
     if DEVICE == "cpu":
         peaks = runner.host_peaks()
@@ -48,8 +57,8 @@ def _peak(runner: Runner) -> str:
 
 
 def rows(name: str, workload: Workload, rounds: int, steps: int, matmul_rate: float, folder: Path) -> Iterator[str]:
-    tuning = subprocess.check_output(_peer(workload, *_candidates(workload.spec)), env=os.environ | ONE_GPU)
-    best = json.loads(tuning.splitlines()[-1])
+    best = _fastest(workload, *_candidates(workload.spec))
+    best = _fastest(workload, best, *(best | more for more in _REFINEMENTS))
     starts: dict[str, Callable[[], Runner]] = {
         "Tunelet": lambda: Runner.of_job(folder, name, workload.spec),
         f"{PEER}, tuned": lambda: Runner(_peer(workload, best)),

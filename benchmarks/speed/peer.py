@@ -35,9 +35,10 @@ class Steps(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 def train(spec: dict[str, Any], examples: list[dict[str, list[int]]], options: dict[str, Any], folder: str) -> Steps:
-    """`options` are the trainer's own, but for `weights`, the type in which the model is loaded."""
+    """`options` are the trainer's own, but for `weights` and `attention`, with which the model is loaded."""
     path, batch, options = spec["model"]["uri"], spec["training"]["globalBatchSize"], dict(options)
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=options.pop("weights", "float32"))
+    loading = {"dtype": options.pop("weights", "float32"), "attn_implementation": options.pop("attention", None)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, **loading)
     tokenizer, steps = transformers.AutoTokenizer.from_pretrained(path), Steps()
     stacks = ["experts.gate_up_proj", "experts.down_proj"] if spec["lora"]["experts"] else None
     targets = _ATTENTION if stacks else "all-linear"
@@ -85,7 +86,7 @@ def main(spec_text: str, ids_file: str, *options: str) -> None:
         if len(options) == 1:
             train(spec, examples, json.loads(options[0]), folder)
             return
-        seconds, few = {}, examples[: spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 1)]
+        seconds, few = {}, examples[: spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 2)]
         for candidate in (options[0], *options):  # The first run warms up.
             try:
                 seconds[candidate] = train(spec, few, json.loads(candidate), folder).seconds

@@ -30,7 +30,7 @@ from tunelet_sidecar.card import PLOT, model_card
 from tunelet_sidecar.output import Guard, Output
 from tunelet_sidecar.plot import loss_plot
 from tunelet_sidecar.prune import kept_steps, obsolete
-from tunelet_trainer.process import log
+from tunelet_trainer.process import importing, log
 from tunelet_trainer.workdir import Staged, WorkDir, read
 
 if TYPE_CHECKING:
@@ -126,7 +126,8 @@ class Publisher:
         return self._work.scratch / name
 
     def _converted(self, step: int) -> Path:
-        from tunelet_sidecar.export import fetch_checkpoint
+        with importing():
+            from tunelet_sidecar.export import fetch_checkpoint
 
         if self._made.get("export") != step:
             target = self._fresh("export")
