@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tunelet_api.spec import DeepSpeed, Spec
+from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_trainer.data.batches import MICRO_BATCH_TOKENS, share_out
 from tunelet_trainer.kernels.head import chunk_rows
 from tunelet_trainer.memory.sizes import Block, Sizes, Weights
@@ -13,6 +14,7 @@ _MIB = 2**20
 _RUNTIME = {"cpu": 560 * _MIB, "cuda": 64 * _MIB}
 _BYTES_OF_SCALES = 0.03
 _BUCKET_VALUES = 2**25
+_HOLDING = {"stage3_max_reuse_distance": 1e9, "stage3_prefetch_bucket_size": 5e7}  # DeepSpeed's defaults.
 # The log-probabilities, and the gradients before and after them, all in float32.
 _BYTES_PER_LOGIT = 12
 
@@ -91,7 +93,19 @@ class _Process:
         if not self.stage:
             return 4 * max(trained, rest_trained)
         buckets = 2 * _BUCKET_VALUES * self.trained_bytes
-        return buckets + max(trained, rest_trained) * self.trained_bytes + (rest + 2 * layer) * (self.stage == 3)
+        return (
+            buckets
+            + max(trained, rest_trained) * self.trained_bytes
+            + (rest + 2 * layer + self._held()) * (self.stage == 3)
+        )
+
+    def _held(self) -> float:
+        """ZeRO-3 keeps the last layers gathered for the backward pass, and fetches others ahead."""
+        given = users_part(self.spec)
+        distance, ahead = (float(given.get(f"zero_optimization.{name}", usual)) for name, usual in _HOLDING.items())
+        layers = self.sizes.layers
+        values = sum((block.dense + block.experts).total for block in layers)
+        return min(1, (distance / 2 + ahead) / values) * sum(self.whole(block)[0] for block in layers)
 
     def _kept(self, block: Block, tokens: int, span: int, masked: bool) -> float:
         """For the backward pass. `span` is the number of keys that a query is held against."""
