@@ -44,7 +44,7 @@ class Reason(StrEnum):
         "Check the credentials (on a cluster, storage.secretName) and permissions.",
     )
     STORAGE_UNTRUSTED = "StorageUntrusted", Retry.NEVER, "Check storage.endpoint, and name its CA in storage.caBundle."
-    BUCKET_NOT_FOUND = "BucketNotFound", Retry.NEVER, "Create the bucket, or check the URI and storage.endpoint."
+    BUCKET_NOT_FOUND = "BucketNotFound", Retry.REAPPLY, "Create the bucket, or check the URI and storage.endpoint."
     OUTPUT_IN_USE = "OutputInUse", Retry.REAPPLY, "Choose another output.uri, or set output.overwrite."
     OUTPUT_TAKEN_OVER = "OutputTakenOver", Retry.NEVER, "Give each job an output.uri of its own."
     OUTPUT_TOO_NEW = "OutputTooNew", Retry.NEVER, "Upgrade Tunelet, or choose another output.uri."

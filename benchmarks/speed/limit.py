@@ -20,7 +20,7 @@ Step = list[dict[str, list[int]]]
 def _rate(multiply: Callable[[torch.Tensor, torch.Tensor], object], size: int, dtype: torch.dtype) -> float:
     left, right = torch.randn(2, size, size, device=DEVICE, dtype=dtype)
     seconds = []
-    for _ in range(10):
+    for _ in range(100):
         started = time.perf_counter()
         multiply(left, right)
         if DEVICE == "cuda":
@@ -30,7 +30,7 @@ def _rate(multiply: Callable[[torch.Tensor, torch.Tensor], object], size: int, d
 
 
 def matmul_rate(dtype: str) -> float:
-    """The best of ten square products, by the faster library."""
+    """The best of a hundred square products, by the faster library."""
     size = 8192 if DEVICE == "cuda" else 1024
     return max(_rate(multiply, size, getattr(torch, dtype)) for multiply in (torch.mm, product))
 

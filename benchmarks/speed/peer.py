@@ -86,7 +86,7 @@ def main(spec_text: str, ids_file: str, *options: str) -> None:
         if len(options) == 1:
             train(spec, examples, json.loads(options[0]), folder)
             return
-        seconds, few = {}, examples[: spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 2)]
+        seconds, few = {}, examples[: spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 1)]
         for candidate in (options[0], *options):  # The first run warms up.
             try:
                 seconds[candidate] = train(spec, few, json.loads(candidate), folder).seconds

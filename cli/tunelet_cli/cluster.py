@@ -54,7 +54,12 @@ class Cluster:
         return found
 
     def job(self, name: str) -> Object:
-        return self.get(f"{PLURAL}.{GROUP}", "--", bare(name))
+        try:
+            return self.get(f"{PLURAL}.{GROUP}", "--", bare(name))
+        except UserError as error:
+            if self.namespace or not str(error).endswith("not found"):
+                raise
+            raise UserError(f"in kubectl's current namespace (-n names another), {error}") from None
 
     def again(self, job: Object) -> Object:
         try:

@@ -31,6 +31,7 @@ from tunelet_trainer.data.turns import Turn
 from tunelet_trainer.model.base import compute_dtype
 from tunelet_trainer.model.fingerprint import check_base
 from tunelet_trainer.prefix import PrefixModel
+from tunelet_trainer.process import do_without_bitsandbytes, needs_bitsandbytes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Options:
     raw: bool
     compare: bool
     vector: str | None
+    owns_process: bool = False
 
 
 def _load(folder: Path, base: Path, spec: Spec) -> Any:
@@ -78,6 +80,8 @@ class _Speaker:
             raise UserError("--compare needs an adapter that can be turned off: no whole model, and no lora.bias")
         self._vector = _vector(options.vector, projection["weight"].shape[1]) if projection else None
         base = fetch_model(spec, scratch, None, weights=True).folder if (folder / ADAPTER_CONFIG).exists() else folder
+        if options.owns_process and not needs_bitsandbytes(spec, base):
+            do_without_bitsandbytes()
         self.model, self._positions = _load(folder, base, spec).eval(), position_limit(base)
         self._prefix = PrefixModel(self.model, tokenizer, projection) if projection else None
         known = self.model.generation_config.eos_token_id

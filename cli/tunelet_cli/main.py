@@ -55,6 +55,7 @@ def validate(manifest: Manifest) -> None:
     """Check a manifest, without reading its data or its model."""
     job = load_job(manifest)
     objections = [rule.message for rule in CLUSTER_RULES if not rule.holds(job.spec)]
+    objections += job.spec.resources.faults()
     print(f"{manifest} is valid" + (f" for `tunelet run` only: {'; '.join(objections)}" if objections else ""))
 
 
@@ -82,6 +83,9 @@ def plan(
     """Show steps, tokens and memory per process, and a layout that fits if this one does not."""
     job = load_job(manifest)
     _need_trainer()
+    from tunelet_trainer.process import do_without_bitsandbytes
+
+    do_without_bitsandbytes()
     from tunelet_cli.plan import show
 
     elsewhere = str(Path(model).resolve()) if model and "://" not in model else model
@@ -200,7 +204,7 @@ def generate(
         result = results.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint)
         from tunelet_cli import generate
 
-        options = generate.Options(system, max_new_tokens, temperature, raw, compare, vector)
+        options = generate.Options(system, max_new_tokens, temperature, raw, compare, vector, owns_process=True)
         generate.generate(result, prompts or [], model, options)
 
 

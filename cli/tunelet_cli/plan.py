@@ -17,6 +17,7 @@ from tunelet_sidecar.model_files import fetch_model
 from tunelet_sidecar.preflight import make_plan, preflight, this_node
 from tunelet_trainer.data.batches import step_examples, steps_per_epoch, total_steps
 from tunelet_trainer.data.examples import Examples, open_examples
+from tunelet_trainer.kernels import liger
 from tunelet_trainer.memory.plan import Node, Plan, gibibytes, spelled
 from tunelet_trainer.workdir import WorkDir
 
@@ -58,7 +59,8 @@ def _verdict(plan: Plan) -> str:
             return "Give --gpu-memory, such as 80Gi, to see whether it fits."
         return f"It fits: a process has {gibibytes(node.room)} to use."
     if (remedy := plan.remedy()) is None:
-        other = ", or set model.quantization" * (plan.spec.method == "lora" and not plan.spec.model.quantization)
+        shrinks = plan.spec.method == "lora" and not plan.spec.model.quantization and need.weights > need.runtime
+        other = ", or set model.quantization" * shrinks
         return f"It does not fit. {plan.lack()}. No layout helps: add memory{other}."
     changes = "".join(f"\n  {spelled({field: value})}" for field, value in remedy[0].items())
     host = f" and {gibibytes(remedy[1].host)} of host memory" * bool(remedy[1].host)
@@ -92,6 +94,7 @@ def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None)
     with tempfile.TemporaryDirectory(prefix="tunelet-") as root:
         work = WorkDir(placements(job, Path(root))[0])
         spec, node = work.job.spec, _node(work, gpu_memory)
+        liger.need_gpu(spec.training, node.device)
         inputs = fetch_inputs(spec, work.inputs)
         source = spec.model.model_copy(
             update={"cache": None, "uri": elsewhere or spec.model.uri}

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
-from tunelet_api.stored import EXPORTS, FINAL, MANIFEST, MERGED, Manifest, step_folder
+from tunelet_api.stored import EXPORTS, FINAL, MANIFEST, MERGED, Manifest, step_folder, step_of
 from tunelet_cli.cluster import Cluster, bare, status_of
 from tunelet_cli.manifest import UserError
 from tunelet_cli.terminal import printable
@@ -62,6 +62,11 @@ class Result:
     def fetch(self, target: Path) -> Manifest:
         """`target` may be where the files lie already."""
         stored = self.place.store.read(f"{self.folder}/{MANIFEST}")
+        if not stored and self.folder == MERGED:
+            raise UserError(f"{self.uri} is not there; `tunelet convert --merged` makes it from {FINAL}/")
+        if not stored and step_of(self.folder):
+            steps = self.place.complete_steps("")
+            raise UserError(f"{self.uri} is not there; the steps beside it are: {', '.join(map(str, steps)) or 'none'}")
         if not stored or not (manifest := decode(stored.content, Manifest, self.uri)):
             raise UserError(f"{self.uri} has no readable {MANIFEST}, and so is no whole result")
         if self.digest not in (None, f"sha256:{hashlib.sha256(stored.content).hexdigest()}"):
@@ -100,7 +105,7 @@ def _of_job(cluster: Cluster, name: str, part: str, endpoint: str | None) -> Res
         earlier = (
             f"; --step {status.checkpoint.step} takes its last checkpoint" if status.checkpoint and exports else ""
         )
-        raise UserError(f"{name} has no result yet: it is {status.phase or 'new'}{earlier}")
+        raise UserError(f"{name} has no result: it is {status.phase or 'new'}{earlier}")
     storage = storage_at(endpoint, **job["spec"].get("storage", {}))
     if not (storage.secret_name and _use_secret(cluster, storage.secret_name)) and storage.endpoint and not endpoint:
         raise UserError(

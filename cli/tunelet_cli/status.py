@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tunelet_api.reasons import Milestone
+from tunelet_api.reasons import Milestone, Reason
 from tunelet_api.report import Progress
 from tunelet_api.status import Phase, Status
 from tunelet_cli.cluster import Cluster, Object, UnreachableError, is_finished, status_of
@@ -80,10 +80,12 @@ def _rows(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]]:
         yield "Restarts", f"{status.restarts}, which used {status.retries} of {limit} retries{later or resumed}"
     for notice in status.notices or ():
         yield "Notice", notice
-    name = job["metadata"]["name"]
-    if status.phase in _COLOURS and status.phase != Phase.TRAINING:
-        commands = ("pull", "generate") if status.artifact else ("logs",)
-        yield "Next", "\n".join(f"tunelet {command} {name} -n {job['metadata']['namespace']}" for command in commands)
+    # With its kind, since `pull` makes a folder of that name, which would come first.
+    name, running = f"ftj/{job['metadata']['name']} -n {job['metadata']['namespace']}", status.condition("Running")
+    if status.phase == Phase.SUCCEEDED:
+        yield "Next", f"tunelet pull {name}\ntunelet generate {name}"
+    elif status.phase == Phase.FAILED and running and running.reason != Reason.INVALID_SPEC:
+        yield "Next", f"tunelet logs {name}"
 
 
 def view(job: Object) -> RenderableType:

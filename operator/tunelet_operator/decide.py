@@ -28,6 +28,11 @@ _PREEMPTED = Failure.because(Reason.INTERRUPTED, "Kueue has taken back its admis
 _ENDED = (Phase.SUCCEEDED, Phase.FAILED)
 _SECONDS_TO_END = 120
 
+_PLAINLY = {
+    "quantities must match": "a value is no quantity; write sizes such as 4Gi, not 4GB",
+    "must be a standard resource": "a resource has an unknown name; a GPU is nvidia.com/gpu",
+}
+
 
 @dataclass
 class Plan:
@@ -65,7 +70,8 @@ def decide(seen: Observed, config: Config) -> Plan:
 def refused(plan: Plan, kind: str, code: int, message: str) -> None:
     """The API server would not create a child."""
     if code in (400, 422) and kind == "Job":
-        cause = f"Kubernetes refuses what podTemplate and resources make of the {kind}: {message}"
+        plainly = next((words for said, words in _PLAINLY.items() if said in message), message)
+        cause = f"Kubernetes refuses what podTemplate and resources make of the {kind}: {plainly}"
         plan.draft.fail(Failure.because(Reason.INVALID_SPEC, cause))
     else:
         foreign = ", and belongs to something else" * (code == 409)

@@ -48,7 +48,13 @@ def test_a_default_stands_back_for_its_alternative():
 
 def test_each_field_is_either_identity_or_known_to_leave_the_result_alone():
     neutral = ("checkpoint", "parallel", "output", "storage", "resources", "podTemplate", "run", "model.tokenSecret")
-    neutral += ("data.packing", "training.microBatchTokens", "training.gradientCheckpointing", "training.reportTo")
+    neutral += (
+        "data.packing",
+        "training.microBatchTokens",
+        "training.kernels",
+        "training.gradientCheckpointing",
+        "training.reportTo",
+    )
     neutral += ("model.cache",)
     neutral += ("model.attention", "evaluation.perEpoch", "evaluation.everySteps", "evaluation.exactMatch")
     leaves = [name for name, field in fields(spec_schema()) if "properties" not in field]

@@ -69,6 +69,20 @@ def test_the_examples_are_valid(example):
     assert ("`tunelet run` only" in tunelet("validate", example).stdout) == (example.name == "local.yaml")
 
 
+@pytest.mark.parametrize(
+    ("resources", "fault"),
+    [
+        ("{limits: {memory: 4GB}}", "resources.limits.memory: '4GB' is no quantity"),
+        ("{limits: {gpu: 1}}", "a GPU is nvidia.com/gpu"),
+        ("{requests: {memory: 512m}}", "write Mi"),
+        ("{requests: {cpu: 400m}, limits: {cpu: 300m}}", "resources.requests.cpu is above its limit"),
+    ],
+)
+def test_validate_names_resources_that_a_cluster_would_refuse(resources, fault, tmp_path):
+    load(tmp_path, f"{JOB}  resources: {resources}\n")
+    assert fault in tunelet("validate", tmp_path / "job.yaml").stdout
+
+
 def test_validate_and_the_operator_need_no_torch():
     code = "import sys, tunelet_cli.main, tunelet_operator.__main__; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

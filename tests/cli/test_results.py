@@ -37,6 +37,15 @@ def test_a_result_is_pulled_from_a_bucket_by_its_outputs_uri_or_its_own(output, 
         assert (tmp_path / folder / "manifest.json").read_bytes() == (output / original / "manifest.json").read_bytes()
 
 
+def test_a_result_that_was_never_made_is_told_from_a_broken_one(output, s3, bucket, minio, tmp_path):
+    s3.upload_file(str(output / "final/manifest.json"), bucket, "run/exports/step-00000003/manifest.json")
+    for source, endpoint in ((output, None), (f"s3://{bucket}/run", minio)):
+        with pytest.raises(UserError, match="the steps beside it are: 3"):
+            pull(found(source, step=2, endpoint=endpoint), tmp_path / "pulled")
+    with pytest.raises(UserError, match="convert --merged"):
+        pull(found(f"s3://{bucket}/run", merged=True, endpoint=minio), tmp_path / "pulled")
+
+
 def test_a_file_that_has_changed_is_named_and_nothing_is_left(output, tmp_path):
     weights = shutil.copytree(output / "final", tmp_path / "final") / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"?")

@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 from tunelet_api.reasons import JobError, Reason, Retry
 from tunelet_api.report import Failure, Outcome
+from tunelet_api.spec import Spec
 from tunelet_trainer.workdir import WorkDir
 
 log = logging.getLogger("tunelet")
@@ -32,8 +34,12 @@ def importing() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
+def needs_bitsandbytes(spec: Spec, model_dir: Path) -> bool:
+    return bool(spec.model.quantization) or b"quantization_config" in (model_dir / "config.json").read_bytes()
+
+
 def do_without_bitsandbytes() -> None:
-    """peft imports it wherever it is installed, which takes seconds."""
+    """peft imports it wherever it is installed, which takes seconds, and on some CPUs asks the Hub for a kernel."""
     sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]
 
 

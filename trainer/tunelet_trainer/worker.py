@@ -7,7 +7,7 @@ import torch
 from tunelet_api.reasons import JobError, Reason
 from tunelet_trainer import watchdog
 from tunelet_trainer.parallel.gang import Gang, is_lost_contact, peer_lost
-from tunelet_trainer.process import do_without_bitsandbytes, failure_of, importing, start_logging
+from tunelet_trainer.process import do_without_bitsandbytes, failure_of, importing, needs_bitsandbytes, start_logging
 from tunelet_trainer.stopping import on_stop
 from tunelet_trainer.workdir import WorkDir
 
@@ -19,8 +19,7 @@ def main() -> None:
     on_stop(lambda: os._exit(1))
     work = WorkDir.from_environment()
     try:
-        stored_quantized = b"quantization_config" in (work.staged.model_dir / "config.json").read_bytes()
-        if not (work.job.spec.model.quantization or stored_quantized):
+        if not needs_bitsandbytes(work.job.spec, work.staged.model_dir):
             do_without_bitsandbytes()
         with importing():
             from tunelet_trainer.loop import Trainer

@@ -1,12 +1,15 @@
 """Where a job runs and stores its results."""
 
+import math
+import re
+from collections.abc import Iterator
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from tunelet_api.placement import STALL_SECONDS
 from tunelet_api.schema import Section
-from tunelet_api.spec.values import STORES, Count, Name, Quantities, Uri, Whole, amount, readable
+from tunelet_api.spec.values import STORES, Count, Name, Quantities, Uri, Whole, amount, exact_amount, readable
 
 GPU = "nvidia.com/gpu"
 
@@ -48,6 +51,23 @@ class Resources(Section):
     @property
     def gpus(self) -> int:
         return amount(self.limits.get(GPU, 0))
+
+    def faults(self) -> Iterator[str]:
+        """What would fail on a cluster. No rule of the model, as `tunelet run` does not read these."""
+        amounts = {}
+        for side, quantities in (("requests", self.requests), ("limits", self.limits)):
+            for name, quantity in quantities.items():
+                if name not in ("cpu", "memory", "ephemeral-storage") and not re.search("/|^hugepages-", name):
+                    yield f"resources.{side}.{name} is no resource; a GPU is {GPU}"
+                try:
+                    amounts[side, name] = exact_amount(quantity)
+                except ValueError as error:
+                    yield f"resources.{side}.{name}: {error}"
+                if name == "memory" and str(quantity).endswith("m"):
+                    yield f"resources.{side}.memory: m is a thousandth of a byte; write Mi"
+        for name in self.requests:
+            if amounts.get(("requests", name), 0) > amounts.get(("limits", name), math.inf):
+                yield f"resources.requests.{name} is above its limit"
 
     @model_validator(mode="after")
     def _gpus_are_a_number(self) -> Self:

@@ -40,14 +40,18 @@ STORES = ("s3://", "pvc://")
 
 
 def amount(quantity: str | float) -> int:
+    return round(exact_amount(quantity))
+
+
+def exact_amount(quantity: str | float) -> float:
     """Of a Kubernetes quantity, such as 80Gi."""
     if not (match := re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?|[KMGTPE]i|[mkMGTPE]|)", str(quantity))):
         raise ValueError(f"{quantity!r} is no quantity, such as 8 or 80Gi")
     number, unit = match.groups()
     if unit[-1:].isdigit() or not unit:
-        return round(float(number + unit))
+        return float(number + unit)
     power = "m.KMGTPE".index(unit[0].replace("k", "K")) - 1
-    return round(float(number) * pow(1024.0 if unit.endswith("i") else 1000.0, power))
+    return float(number) * pow(1024.0 if unit.endswith("i") else 1000.0, power)
 
 
 def _has_scheme(uri: str | None, schemes: tuple[str, ...]) -> bool:

@@ -70,7 +70,8 @@ class S3Store:
                 raise JobError(Reason.STORAGE_DENIED, f"{what}: the store refused the credentials ({code})") from None
             raise JobError(Reason.STORAGE_UNAVAILABLE, f"{what}: the store answered {status} {code}") from None
         except (NoCredentialsError, PartialCredentialsError, CredentialRetrievalError) as error:
-            raise JobError(Reason.STORAGE_DENIED, f"{what}: no credentials ({error})") from None
+            cause = f"{what}: no credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY ({error})"
+            raise JobError(Reason.STORAGE_DENIED, cause) from None
         except ParamValidationError:
             raise JobError(Reason.INVALID_SPEC, f"{what}: {self._bucket!r} is not a bucket's name") from None
         except (BotoCoreError, Boto3Error, RetriesExceededError) as error:
