@@ -5,6 +5,7 @@ Usage: peer.py SPEC IDS OPTIONS...    With several options, it prints those that
 
 import gc
 import json
+import math
 import sys
 import tempfile
 import time
@@ -18,6 +19,7 @@ from peft import LoraConfig, get_peft_model
 
 HAS_TRL = bool(find_spec("trl"))
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_HEATS, _FINALISTS = 3, 3
 
 
 class Steps(transformers.TrainerCallback):  # type: ignore[misc]
@@ -80,22 +82,30 @@ def train(spec: dict[str, Any], examples: list[dict[str, list[int]]], options: d
     return steps
 
 
+def _seconds(spec: dict[str, Any], examples: list[dict[str, list[int]]], options: str, folder: str) -> float:
+    try:
+        seconds = train(spec, examples, json.loads(options), folder).seconds
+    except torch.OutOfMemoryError:
+        seconds = math.inf
+    gc.collect()
+    print(f"{seconds:.2f} s with {options}", file=sys.stderr)
+    return seconds
+
+
 def main(spec_text: str, ids_file: str, *options: str) -> None:
     spec, examples = json.loads(spec_text), list(map(json.loads, Path(ids_file).read_bytes().splitlines()))
     with tempfile.TemporaryDirectory() as folder:
         if len(options) == 1:
             train(spec, examples, json.loads(options[0]), folder)
             return
-        seconds, few = {}, examples[: spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 1)]
-        for candidate in (options[0], *options):  # The first run warms up.
-            try:
-                seconds[candidate] = train(spec, few, json.loads(candidate), folder).seconds
-            except torch.OutOfMemoryError:
-                continue
-            finally:
-                gc.collect()
-            print(f"{seconds[candidate]:.2f} s with {candidate}", file=sys.stderr)
-        print(min(seconds, key=seconds.__getitem__))
+        size = spec["training"]["globalBatchSize"] * (3 if torch.cuda.is_available() else 1)
+        seconds = dict.fromkeys(options, 0.0)
+        _seconds(spec, examples[:size], options[0], folder)  # It warms up.
+        for heat in range(_HEATS):  # A shared machine's pace drifts, so the best meet again.
+            for candidate in options:
+                seconds[candidate] += _seconds(spec, examples[heat * size : (heat + 1) * size], candidate, folder)
+            options = tuple(sorted(options, key=seconds.__getitem__))[:_FINALISTS]
+        print(options[0])
 
 
 if __name__ == "__main__":
