@@ -60,6 +60,9 @@ class Trainer:
                 saver.release()
             if stop:
                 break
+            by_then = time.monotonic() - saved_at + 2 * metrics.seconds
+            if step + 1 < self.total and checkpoint_due(step + 1, self.epoch_steps, by_then, self.spec.checkpoint):
+                saver.prepare()
         saver.check(wait=True)
 
     def _announce(self, trainable: int) -> None:

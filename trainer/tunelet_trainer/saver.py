@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,6 +26,14 @@ from tunelet_trainer.workdir import WorkDir
 _LAST_WRITE_SECONDS = 20
 
 
+def _room_for(box: Tensor) -> Tensor:
+    with torch.cuda.device_of(box):
+        room = torch.empty(box.shape, dtype=box.dtype, pin_memory=box.is_cuda)
+    # So that its pages exist. torch would start a second team of OpenMP threads, which slows the first.
+    room.flatten().view(torch.uint8).numpy().fill(0)
+    return room
+
+
 class Saver:
     def __init__(self, work: WorkDir, gang: Gang, stepper: Stepper) -> None:
         self._work, self._gang, self._learner = work, gang, stepper.learner
@@ -35,26 +42,30 @@ class Saver:
         self._plan = self._thread.submit(self._make_plan)
         self._tasks: deque[Future[Any]] = deque([self._plan])
         self._holds = False
+        self._copies: Future[list[Tensor] | None] | None = None
 
     def _make_plan(self) -> tuple[Share, list[Tensor]]:
         with talking_to_peers():
             share = Share(self._state, self._gang.background)
         return share, share.boxes(self._state)
 
-    @cached_property
-    def _copies(self) -> list[Tensor] | None:
-        """Kept from one checkpoint to the next, since fresh memory takes longer to come by than to fill."""
+    def prepare(self) -> Future[list[Tensor] | None]:
+        """Gets the memory for the copy, once and beside training: it takes longer to come by than to fill."""
+        self._copies = self._copies or self._thread.submit(self._make_room)
+        return self._copies
+
+    def _make_room(self) -> list[Tensor] | None:
         boxes = self._plan.result()[1]
         if not host_can_spare(sum(box.nbytes for box in boxes), self._work.staged.memory):
             log.warning("The pod has no memory to spare for a copy of the state, so training waits for checkpoints")
             return None
-        return [torch.empty(box.shape, dtype=box.dtype, pin_memory=box.is_cuda) for box in boxes]
+        return list(map(_room_for, boxes))
 
     def save(self, step: int, supersedes: bool, is_last: bool) -> None:
         """A best step cannot be skipped while uploads lag. All pods hold it back, and a better one `supersedes` it."""
         self.check(wait=True)
         watchdog.beat()
-        boxes, copies = self._plan.result()[1], None if is_last else self._copies
+        boxes, copies = self._plan.result()[1], None if is_last else self.prepare().result()
         if copies:
             torch._foreach_copy_(copies, boxes, non_blocking=True)
             if self._gang.device.type == "cuda":
