@@ -70,8 +70,8 @@ def _run(workload: Workload, method: str, folder: Path) -> tuple[list[float], li
     return [b - a - seconds for (a, b), seconds in zip(pairwise(runner.ends), own, strict=True)], own, len(exports)
 
 
-def _plain_copies(size: int) -> tuple[float, float]:
-    """Seconds to copy so many bytes from the device, with the job's threads: into fresh memory, and into used."""
+def _plain_copy(size: int) -> float:
+    """Seconds to copy so many bytes from the device into used memory, with the job's threads."""
     threads, source, seconds = torch.get_num_threads(), torch.ones(size // 4, device=DEVICE), []
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) - 1))
     started = time.perf_counter()
@@ -81,7 +81,7 @@ def _plain_copies(size: int) -> tuple[float, float]:
         seconds.append(time.perf_counter() - started)
         started = time.perf_counter()
     torch.set_num_threads(threads)
-    return seconds[0], statistics.median(seconds[1:])
+    return statistics.median(seconds[1:])
 
 
 def lines(workload: Workload, folder: Path) -> Iterator[str]:
@@ -95,8 +95,6 @@ def lines(workload: Workload, folder: Path) -> Iterator[str]:
         beside = [seconds - usual for seconds in own[EVERY - 1 :: EVERY]]
         yield f"- seconds that the step beside the writing takes more than those before any: {spread(beside, '.2f')}"
     size = 12 * skeleton(Path(workload.spec["model"]["uri"])).num_parameters()
-    for which, pause, plain in zip(
-        ("first", "later"), (pauses[0], statistics.median(pauses[1:])), _plain_copies(size), strict=True
-    ):
-        each = f"{pause / size * 1e9:.3f} s for a GB, a plain copy {plain / size * 1e9:.3f} s"
-        yield f"- {which} checkpoints of {size / 1e9:.2f} GB: {each}; {pause / plain:.2f} times that"
+    pause, plain = statistics.median(pauses[1:]), _plain_copy(size)
+    each = f"{pause / size * 1e9:.3f} s for a GB, a plain copy {plain / size * 1e9:.3f} s"
+    yield f"- checkpoints of {size / 1e9:.2f} GB, after the first: {each}; {pause / plain:.2f} times that"
