@@ -93,11 +93,8 @@ class _Process:
         if not self.stage:
             return 4 * max(trained, rest_trained)
         buckets = 2 * _BUCKET_VALUES * self.trained_bytes
-        return (
-            buckets
-            + max(trained, rest_trained) * self.trained_bytes
-            + (rest + 2 * layer + self._held()) * (self.stage == 3)
-        )
+        gathered = rest + 2 * layer + self._held() if self.stage == 3 else 0
+        return buckets + max(trained, rest_trained) * self.trained_bytes + gathered
 
     def _held(self) -> float:
         """ZeRO-3 keeps the last layers gathered for the backward pass, and fetches others ahead."""
