@@ -93,7 +93,10 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "tunelet_operator.status": {"tunelet_api.status": "duration", "tunelet_operator.policy.status": "StatusDraft"},
     "tunelet_operator.workers": {"tunelet_operator.runtime.work_queue": "Workers=WorkQueue log"},
-    "tunelet_sidecar.card": {"tunelet_sidecar.export.card": "PLOT quantization_options model_card"},
+    "tunelet_sidecar.card": {
+        "tunelet_sidecar.export.card": "PLOT model_card",
+        "tunelet_sidecar.export.card_usage": "quantization_options",
+    },
     "tunelet_sidecar.claim": {
         "tunelet_sidecar.output.lock": (
             "Found=OutputState survey=read_state inheritance=run_to_resume of=for_attempt take=acquire await_leader "
@@ -225,9 +228,10 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "tunelet_trainer.model.base": {
         "tunelet_model.base": (
-            "compute_dtype skeleton=meta_model stored_dtype save_configuration stored_quantization embedding_width "
+            "compute_dtype skeleton=meta_model stored_dtype save_configuration embedding_width "
             "outline=trainable_meta_model load_base layers_of"
         ),
+        "tunelet_model.dequantization": "stored_quantization",
         "tunelet_model.activation_checkpointing": (
             "recompute=checkpoint_activations recompute_activations=apply_activation_checkpointing"
         ),

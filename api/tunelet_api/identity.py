@@ -35,6 +35,7 @@ FIELDS = (
     "data.columns",
     "data.systemPrompt",
     "data.chatTemplate",
+    "data.templateArguments",
     "data.lossOn",
     "data.maxLength",
     "data.overlong",

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts
 from tunelet_api.spec import Data
 from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.example import Example
-from tunelet_data.formats.turns import Conversation
+from tunelet_data.formats.turns import BadRow, Conversation
 from tunelet_data.readers.graph import EmbeddingTable
 from tunelet_data.readers.values import data_error
 
@@ -22,7 +23,7 @@ class Preparation:
 
     def __init__(
         self,
-        conversations: Iterable[Conversation],
+        conversations: Iterable[Conversation | BadRow],
         encoder: ChatEncoder,
         data: Data,
         table: EmbeddingTable | None = None,
@@ -51,8 +52,10 @@ class Preparation:
 
     def __iter__(self) -> Iterator[Example]:
         for conversation in self._conversations:
+            if isinstance(conversation, BadRow):
+                raise conversation.error
             untruncated = self._encoder.encode(conversation)
-            length = len(untruncated)
+            length = untruncated.longest
             if untruncated.is_partial:
                 self._shortest_partial = min(self._shortest_partial, length)
             overlong = length > self._limit
@@ -64,7 +67,7 @@ class Preparation:
             prefix = None
             if self.table and conversation.graph_id is not None:
                 prefix = self.table.vector(conversation.graph_id, conversation.location)
-            example = Example(untruncated.ids[: self._limit], untruncated.loss_mask[: self._limit], prefix)
+            example = replace(untruncated.truncated(self._limit), prefix=prefix)
             if (overlong and self._data.overlong == "drop") or not example.loss_mask.any():
                 self.counts.dropped += 1
                 continue
@@ -85,9 +88,7 @@ class Preparation:
         self.lengths[length] += 1
         if not conversation.is_plain_text:
             self.has_dialogues = True
-        if conversation.notice:
-            self.notices[conversation.notice] = None
-        for notice in self._encoder.notices(conversation):
+        for notice in (*conversation.notices, *self._encoder.notices(conversation)):
             self.notices[notice] = None
         if length > self._limit and self._limit < self._data.max_length:
             self.notices[f"The model has positions for {self._limit} tokens, which caps data.maxLength"] = None

@@ -5,6 +5,8 @@
 | `ids`      | int32   | `[total_tokens]`                       |
 | `trained`  | bool    | `[total_tokens]`, the loss mask        |
 | `lengths`  | int64   | `[examples]`                           |
+| `longest`  | int64   | `[examples]`, of its sequences         |
+| `starts`   | int64   | where in `ids` `Example.starts` are    |
 | `prefixes` | float32 | `[examples, embedding_width]` or empty |
 """
 
@@ -22,6 +24,8 @@ from tunelet_pod.workdir import WorkDir
 _IDS = "ids"
 _LOSS_MASK = "trained"
 _LENGTHS = "lengths"
+_LONGEST = "longest"
+_STARTS = "starts"
 _PREFIXES = "prefixes"
 
 
@@ -32,12 +36,19 @@ def write_examples(examples: Iterable[Example], folder: Path) -> None:
         (folder / _IDS).open("wb") as ids,
         (folder / _LOSS_MASK).open("wb") as loss_mask,
         (folder / _LENGTHS).open("wb") as lengths,
+        (folder / _LONGEST).open("wb") as longest,
+        (folder / _STARTS).open("wb") as starts,
         (folder / _PREFIXES).open("wb") as prefixes,
     ):
+        offset = 0
         for example in examples:
             ids.write(example.ids.tobytes())
             loss_mask.write(example.loss_mask.tobytes())
             lengths.write(np.int64(len(example)).tobytes())
+            longest.write(np.int64(example.longest).tobytes())
+            for start in example.starts:
+                starts.write(np.int64(offset + start).tobytes())
+            offset += len(example)
             if example.prefix is not None:
                 prefixes.write(example.prefix.tobytes())
 
@@ -49,6 +60,8 @@ class Examples:
         self._ids = np.memmap(folder / _IDS, dtype=np.int32, mode="r")
         self._loss_mask = np.memmap(folder / _LOSS_MASK, dtype=np.bool_, mode="r")
         self._lengths = np.fromfile(folder / _LENGTHS, dtype=np.int64)
+        self._longest = np.fromfile(folder / _LONGEST, dtype=np.int64)
+        self._starts = np.fromfile(folder / _STARTS, dtype=np.int64)
         self._ends = self._lengths.cumsum()
         self._indices = np.arange(len(self._ends)) if indices is None else indices
         self._prefixes = None
@@ -63,11 +76,18 @@ class Examples:
         """The number of tokens in each example, `[examples]`."""
         return self._lengths[self._indices]
 
+    @property
+    def longest(self) -> NDArray[np.int64]:
+        """The number of tokens in each example's longest sequence, `[examples]`."""
+        return self._longest[self._indices]
+
     def __getitem__(self, position: int) -> Example:
         index = self._indices[position]
         tokens = slice(self._ends[index] - self._lengths[index], self._ends[index])
         prefix = None if self._prefixes is None else self._prefixes[index]
-        return Example(self._ids[tokens], self._loss_mask[tokens], prefix)
+        first, last = self._starts.searchsorted([tokens.start, tokens.stop])
+        starts = tuple((self._starts[first:last] - tokens.start).tolist())
+        return Example(self._ids[tokens], self._loss_mask[tokens], prefix, starts=starts)
 
 
 def held_out_count(examples: int, fraction: float) -> int:

@@ -14,6 +14,7 @@ from tunelet_api.spec import Spec
 from tunelet_model.attention import set_attention
 from tunelet_model.compat.deepspeed import unpartitioned_shape
 from tunelet_model.compat.transformers import kept_in_float32
+from tunelet_model.dequantization import is_dequantized, stored_quantization
 from tunelet_model.weights import StoredWeights, missing_weights
 
 
@@ -61,12 +62,6 @@ def save_configuration(model: PreTrainedModel, dtype: torch.dtype, folder: Path)
     model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def stored_quantization(model: PreTrainedModel) -> str | None:
-    """Returns the method that the model's files are quantized with. FP8 does not count: loading dequantizes it."""
-    method = dict(getattr(model.config, "quantization_config", None) or {}).get("quant_method")
-    return None if method in (None, "fp8") else str(method)
-
-
 def embedding_width(model: PreTrainedModel) -> int:
     """Returns the size of a token's embedding, also once the model is sharded."""
     return unpartitioned_shape(model.get_input_embeddings().weight)[1]
@@ -96,8 +91,7 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTra
     """
     dtype = torch.float32 if spec.method == "full" else compute_dtype(spec, device)
     model = trainable_meta_model(model_dir, spec, dtype)
-    is_fp8 = getattr(model.config, "quantization_config", None) and not stored_quantization(model)
-    if spec.loads_by_layer or is_fp8:
+    if spec.loads_by_layer or is_dequantized(model):
         return model, StoredWeights(model_dir, model, spec.model.uri)
     try:
         model, info = AutoModelForCausalLM.from_pretrained(

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,7 +15,8 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Lora
 from tunelet_model.base import layers_of
 from tunelet_model.compat.peft import freeze_original
-from tunelet_model.moe import STACKS, fused_experts, plain_experts
+from tunelet_model.expert_lora import adapt_stack, adaptable_stacks
+from tunelet_model.moe import fused_experts
 from tunelet_model.peft_layout import PREFIX, without_duplicates
 from tunelet_model.quantization import patch_dora
 
@@ -131,26 +131,12 @@ def _inject(model: PreTrainedModel, config: LoraConfig) -> dict[str, Tensor]:
     return {name.removeprefix(PREFIX): tensor for name, tensor in without_duplicates(state).items()}
 
 
-def _adapt_stack(model: PreTrainedModel, name: str, rank: int) -> dict[str, Tensor]:
-    """Adds LoRA factors to a stack of experts. They are stacked like the weight, so they are sharded like it."""
-    owner, _, stack = name.rpartition(".")
-    experts, outputs, inputs = model.get_parameter(name).shape
-    factors: dict[str, Tensor] = {}
-    for factor, shape in (("lora_A", (experts, rank, inputs)), ("lora_B", (experts, outputs, rank))):
-        parameter = nn.Parameter(torch.empty(shape, device="meta"))
-        model.get_submodule(owner).register_parameter(f"{stack}_{factor}", parameter)
-        factors[f"{name}_{factor}"] = parameter
-    return factors
-
-
 def add_adapter(model: PreTrainedModel, lora: Lora) -> Adapter:
     """Adds the adapter that the spec describes, changing `model` in place."""
     saved = _saved_modules(model, lora.modules_to_save)
     linear_layers = _linear_layers(model, saved)
     targets = _target_layers(linear_layers, lora.targets)
-    stacks = []
-    if lora.experts:
-        stacks = [f"{name}.{stack}" for name in plain_experts(model) for stack in STACKS]
+    stacks = adaptable_stacks(model) if lora.experts else []
     adapted = [*targets, *stacks]
     ranks = _by_full_name(lora.rank_pattern, adapted)
     alphas = _by_full_name(lora.alpha_pattern, adapted)
@@ -173,7 +159,7 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> Adapter:
         freeze_original(model.get_submodule(name))
     patch_dora(model)
     for stack in stacks:
-        tensors |= _adapt_stack(model, stack, ranks.get(stack, lora.rank))
+        tensors |= adapt_stack(model, stack, ranks.get(stack, lora.rank))
     # peft shortens a long list to suffixes, and then fails to load the adapter for some MoE models.
     config.target_modules = targets
     config.target_parameters = stacks or None
@@ -181,7 +167,7 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> Adapter:
 
     scales = {name: scale_of(ranks.get(name, lora.rank), alphas.get(name, lora.alpha), lora.rslora) for name in adapted}
     notices = _unmatched_notices("targets", lora.targets, linear_layers)
-    if notices and plain_experts(model) and not lora.experts:
+    if notices and adaptable_stacks(model) and not lora.experts:
         notices.append("Routed experts are adapted by lora.experts: true, not by lora.targets")
     notices += _unmatched_notices("rankPattern", lora.rank_pattern, adapted)
     notices += _unmatched_notices("alphaPattern", lora.alpha_pattern, adapted)

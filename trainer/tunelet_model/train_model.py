@@ -17,8 +17,9 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import TRAINED_ON, TrainedOn
 from tunelet_model import moe
 from tunelet_model.activation_checkpointing import apply_activation_checkpointing, checkpoint_activations
-from tunelet_model.base import compute_dtype, embedding_width, save_configuration, stored_quantization
+from tunelet_model.base import compute_dtype, embedding_width, save_configuration
 from tunelet_model.compat.peft import set_lora_dropout
+from tunelet_model.dequantization import stored_quantization
 from tunelet_model.graph_prefix import PROJECTION
 from tunelet_model.layer_norm import patch_layer_norms
 from tunelet_model.lora import add_adapter

@@ -38,6 +38,8 @@ class Staged(Record):
     """The token that ends an answer."""
     stop_text: str = ""
     """That token as text or, if no single token ends an answer, the text that does."""
+    other_stop_tokens: list[int] = []
+    """The tokens that end other trained turns, such as tool calls."""
     has_dialogues: bool = True
     data: DataCounts
     prefix_width: int | None = None
@@ -46,6 +48,11 @@ class Staged(Record):
     resume_step: int
     memory: int | None = None
     """The trainer container's memory limit in bytes. Only `stage` gets it in its environment."""
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """All tokens that the tuned model stops on."""
+        return self.other_stop_tokens if self.stop_token is None else [self.stop_token, *self.other_stop_tokens]
 
 
 def write(path: Path, record: Record) -> None:

@@ -61,6 +61,7 @@ def collate(
 
     Without examples it holds one dummy token and no target, so that the loss is 0 and still reaches every parameter.
     """
+    examples = [sequence for example in examples for sequence in example.sequences()]
     if not examples:
         examples = [Example(np.zeros(2, dtype=np.int32), np.zeros(2, dtype=np.bool_))]
     # The soft token replaces a token 0 in front. Neither it nor the token after it is supervised.

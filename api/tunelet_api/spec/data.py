@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tunelet_api.schema import Rule, Section
-from tunelet_api.spec.values import INT32, Column, Uri, all_readable
+from tunelet_api.spec.values import INT32, Column, FreeForm, Uri, all_readable
 
 _TEMPLATES = ["auto", "chatml", "zephyr", "alpaca", "plain", "none"]
 _PROMPT_COMPLETION = ("prompt", "input", "completion")
@@ -78,6 +78,9 @@ class Data(Section):
     chat_template: Annotated[str, Field(max_length=65536)] = "auto"
     """`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain`
     if it has none. It is exported with the tokenizer."""
+    template_arguments: FreeForm | None = None
+    """Variables for the chat template, such as `enable_thinking: false`. A row's `chat_template_kwargs` win over them.
+    The exported template has them as its defaults."""
     loss_on: Literal["assistant", "lastAssistant", "all"] = "assistant"
     """The loss mask: every assistant turn, the last one, or the whole text."""
     max_length: int = Field(2048, ge=2, le=INT32)

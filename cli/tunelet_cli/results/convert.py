@@ -84,8 +84,8 @@ def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, s
     tokenizer_dir = model_dir if is_checkpoint(manifest) else source
     tokenizer = load_tokenizer(tokenizer_dir, spec.model.uri, spec.data.chat_template)
     tokenizer.save_pretrained(scratch / "tokenizer")
-    stop_token = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on).stop_token
-    return Exporter(spec, model_dir, scratch / "tokenizer", stop_token, prefix_width=None)
+    stop_tokens = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on).stop_tokens
+    return Exporter(spec, model_dir, scratch / "tokenizer", stop_tokens, prefix_width=None)
 
 
 def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: Storage) -> Path:

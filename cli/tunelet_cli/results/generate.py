@@ -31,7 +31,7 @@ from tunelet_model.fingerprint import check_base
 from tunelet_model.graph_prefix import PrefixModel
 from tunelet_model.quantization import patch_dora
 from tunelet_pod.process import disable_bitsandbytes, log, needs_bitsandbytes
-from tunelet_sidecar.export.card import quantization_options
+from tunelet_sidecar.export.card_usage import quantization_options
 from tunelet_sidecar.stage.model_files import fetch_model
 
 

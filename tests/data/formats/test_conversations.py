@@ -57,7 +57,7 @@ def test_every_format_reads_as_the_same_exchange(read, row, data):
     (found,) = read(row, **data)
     assert found.turns == EXCHANGE
     assert found.tools == ()
-    assert found.notice is None
+    assert not found.notices
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_plain_text_is_recognised(read, row, data):
     ],
 )
 def test_content_that_is_unexpectedly_not_trained_on_gets_a_notice(read, row, data, notice):
-    assert notice in read(row, **data)[0].notice
+    assert notice in read(row, **data)[0].notices[0]
 
 
 FUNCTION = {"name": "getIt", "parameters": {"type": "object", "properties": {"cityName": {"type": "string"}}}}

@@ -41,6 +41,9 @@ class ChatEncoder:
         """The text that ends an answer."""
         self.stop_token: int | None = added_tokens.get(self.stop_text)
         """The id of `stop_text`, if that is a single token."""
+        self.other_stop_tokens: list[int] = []
+        """The tokens that end other kinds of turns, such as tool calls."""
+        self.stop_tokens = [] if self.stop_token is None else [self.stop_token]
 
     def encode(self, conversation: Conversation) -> Example:
         """Returns the conversation's tokens, not yet truncated. The loss mask omits turns past `maxLength`."""

@@ -9,7 +9,7 @@ from tunelet_api.spec import Data
 from tunelet_data.formats.dialogue import UNUSED_COLUMN_HINTS
 from tunelet_data.formats.fields import Column, RowFields, require_column
 from tunelet_data.formats.registry import FORMATS, detect_format
-from tunelet_data.formats.turns import Conversation
+from tunelet_data.formats.turns import BadRow, Conversation
 from tunelet_data.readers.files import DataFile, read_rows
 from tunelet_data.readers.values import Row, column_key, data_error, text_of
 
@@ -19,7 +19,7 @@ _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0*)?")
 
 def read_conversations(
     files: Iterable[DataFile], data: Data, id_column: str | int | None = None
-) -> Iterator[Conversation]:
+) -> Iterator[Conversation | BadRow]:
     """Yields a conversation for each row of the files, in order. `id_column` is `graphPrefix.idColumn`."""
     configured = {field: _normalize(column) for field, column in data.columns.plain().items()}
     if id_column is not None:

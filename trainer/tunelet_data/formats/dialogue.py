@@ -27,7 +27,7 @@ def build_dialogue(fields: RowFields, turns: list[Turn], with_tools: bool, notic
         if system_prompt:
             turns = [Turn("system", system_prompt), *turns]
     tools = read_tools(fields.optional("tools"), fields.location, fields.label("tools")) if with_tools else ()
-    return Conversation(turns, fields.location, tools=tools, notice=notice)
+    return Conversation(turns, fields.location, tools=tools, notices=(notice,) if notice else ())
 
 
 def unused_column_notice(fields: RowFields, columns: Iterable[str]) -> str | None:

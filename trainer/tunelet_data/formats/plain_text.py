@@ -7,7 +7,8 @@ from tunelet_data.readers.values import optional_text
 
 def _to_conversation(fields: RowFields) -> Conversation:
     text = optional_text(fields.required("text"), fields.location, fields.label("text"))
-    return Conversation([Turn(PLAIN_TEXT, text, has_loss=True)], fields.location, notice=_notice(fields))
+    notice = _notice(fields)
+    return Conversation([Turn(PLAIN_TEXT, text, has_loss=True)], fields.location, notices=(notice,) if notice else ())
 
 
 def _notice(fields: RowFields) -> str | None:

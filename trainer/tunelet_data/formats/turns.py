@@ -1,7 +1,9 @@
 """A conversation and its turns: the one shape that every dataset format is converted to, and that is tokenized."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from tunelet_api.reasons import JobError
 
 PLAIN_TEXT = "text"
 """The role of the single turn of a row that is plain text, not a dialogue."""
@@ -45,10 +47,19 @@ class Conversation:
     graph_id: int | None = None
     tools: tuple[dict[str, Any], ...] = ()
     """The JSON schemas of the tools that the assistant may call."""
-    notice: str | None = None
-    """A message about content of the row that is not trained on, though the user might expect it to be."""
+    notices: tuple[str, ...] = ()
+    """Messages about content of the row that is not used as its author might expect. They do not name the row."""
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    """The row's own `chat_template_kwargs`."""
 
     @property
     def is_plain_text(self) -> bool:
         """Whether the row is a text to train on in full, without a chat template."""
         return self.turns[0].role == PLAIN_TEXT
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot be used, in a file whose other rows can. `data.onBadRow` decides what follows."""
+
+    error: JobError

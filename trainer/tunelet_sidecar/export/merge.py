@@ -14,7 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE, TRAINED_ON, TrainedOn
-from tunelet_model.base import meta_model, save_configuration, stored_dtype, stored_quantization
+from tunelet_model.base import meta_model, save_configuration, stored_dtype
+from tunelet_model.dequantization import stored_quantization
 from tunelet_model.lora import scale_of
 from tunelet_model.peft_layout import from_peft, peft_name
 from tunelet_model.quantization import fake_quantize, quantizable

@@ -166,7 +166,7 @@ class Publisher:
         from tunelet_sidecar.export.exporter import Exporter
 
         staged = self._staged
-        return Exporter(self._spec, staged.model_dir, self._work.tokenizer, staged.stop_token, staged.prefix_width)
+        return Exporter(self._spec, staged.model_dir, self._work.tokenizer, staged.stop_tokens, staged.prefix_width)
 
     def _export(self, step: int) -> Path:
         """Returns a local folder with the step's export, converting its checkpoint unless that was the last done."""

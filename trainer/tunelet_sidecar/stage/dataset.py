@@ -40,6 +40,7 @@ class PreparedDataset:
     """False if every row is plain text."""
     stop_token: int | None
     stop_text: str
+    other_stop_tokens: list[int]
     notices: list[str]
 
     @property
@@ -125,6 +126,7 @@ class DatasetPipeline:
             has_dialogues=train.has_dialogues,
             stop_token=self._encoder.stop_token if train.has_dialogues else self.tokenizer.eos_token_id,
             stop_text=self._encoder.stop_text,
+            other_stop_tokens=self._encoder.other_stop_tokens if train.has_dialogues else [],
             notices=self.notices(train, validation),
         )
 

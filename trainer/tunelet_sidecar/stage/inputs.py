@@ -1,29 +1,18 @@
 """Finds a job's input files: data, graph embeddings and `initFrom`. Local ones are read in place, others downloaded."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count, product
-from pathlib import Path, PurePosixPath
+from itertools import product
+from pathlib import Path
 
 from tunelet_api import identity
-from tunelet_api.reasons import JobError, Reason
+from tunelet_api.reasons import Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
-from tunelet_data.readers.files import SUFFIXES, DataFile
-from tunelet_pod.process import log
-from tunelet_sidecar.output.format_folders import is_job_file_name
-from tunelet_sidecar.storage import (
-    for_each,
-    hub,
-    is_bucket,
-    is_hub,
-    is_unmounted_volume,
-    local_path,
-    location,
-    open_store,
-)
+from tunelet_data.readers.files import DataFile
+from tunelet_sidecar.stage.data_files import Fetcher
 from tunelet_sidecar.storage.store import sha256_of
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -44,6 +33,8 @@ class Inputs:
     """The weights of `graphPrefix.initFrom`."""
     commits: dict[str, str] = field(default_factory=dict)
     """The commit of each Hub repository among them."""
+    skipped: list[str] = field(default_factory=list)
+    """Notices about the files of data folders that are not read."""
 
     def files(self) -> list[DataFile]:
         """Returns all the files, in the order that `digest` depends on."""
@@ -59,7 +50,8 @@ class Inputs:
         return identity.digest([sha256_of(file.path) for file in self.files()])
 
     def notices(self, spec: Spec) -> Iterator[str]:
-        """Yields a notice if a folder of training data seems to include a test or validation split."""
+        """Yields notices about skipped files, and about a test or validation split in a folder of training data."""
+        yield from self.skipped
         for uri, file in product(spec.data.train, self.train):
             folder = f"{uri.rstrip('/')}/"
             name = file.name.removeprefix(folder)
@@ -68,101 +60,9 @@ class Inputs:
                 return
 
 
-def _stem(name: str) -> str:
-    return name.lower().removesuffix(".gz").rpartition(".")[0]
-
-
-def _is_data_file(name: str) -> bool:
-    """Hidden and underscored names are other tools' bookkeeping: `.ipynb_checkpoints`, `._train.csv`, `_SUCCESS`."""
-    is_hidden = any(part.startswith((".", "_")) for part in PurePosixPath(name).parts)
-    return name.lower().endswith(SUFFIXES) and not is_hidden
-
-
-def _data_names(names: Iterable[str]) -> list[str]:
-    """Returns the data files in a listing, sorted, without compressed copies of the others."""
-    data_names = set(filter(_is_data_file, names))
-    compressed = {name for name in data_names if name.lower().endswith((".gz", ".parquet"))}
-    plain_stems = {_stem(name) for name in data_names - compressed}
-    copies = {name for name in compressed if _stem(name) in plain_stems}
-    for name in sorted(copies):
-        log.warning("Skipping %r, which by its name is a copy of the file beside it", name)
-    return sorted(data_names - copies)
-
-
-def _without_output(names: Iterable[str], folder: PurePosixPath, spec: Spec) -> list[str]:
-    """Leaves out the files that the job itself writes, if its output is inside this data folder."""
-    if is_unmounted_volume(spec.output.uri):  # As for `tunelet preview` and `tunelet plan`.
-        return list(names)
-    output = location(spec.output.uri)
-    if not output.is_relative_to(folder):
-        return list(names)
-    prefix = "" if output == folder else f"{output.relative_to(folder)}/"
-    return [name for name in names if not (name.startswith(prefix) and is_job_file_name(name.removeprefix(prefix)))]
-
-
-def _local_files(path: Path, uri: str, spec: Spec) -> Iterator[DataFile]:
-    if path.is_file():
-        yield DataFile(path, uri)
-    names = (file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-    for name in _data_names(_without_output(names, location(str(path)), spec)):
-        yield DataFile(path / name, f"{uri.rstrip('/')}/{name}")
-
-
-def _bucket_files(uri: str, spec: Spec, downloads: Path) -> list[DataFile]:
-    # Downloads are numbered, so that no key decides a path.
-    store = open_store(uri, spec.storage)
-    if not uri.endswith("/") and store.download("", downloads / "0"):
-        return [DataFile(downloads / "0", uri)]
-    names = _data_names(_without_output(store.sizes(""), location(uri), spec))
-    paths = {name: downloads / str(number) for number, name in enumerate(names)}
-    downloaded = for_each(lambda name: store.download(name, paths[name]), paths)
-    return [DataFile(path, store.uri(name)) for name, path in paths.items() if downloaded[name]]
-
-
-class _Fetcher:
-    """Fetches one URI at a time, each into a folder of its own. `absent` is the failure reason for a missing one."""
-
-    def __init__(self, spec: Spec, downloads: Path, commits: dict[str, str]) -> None:
-        self._spec = spec
-        self._folders = (downloads / f"input-{number}" for number in count())
-        self.commits = commits
-
-    def _find(self, uri: str, absent: Reason) -> list[DataFile]:
-        downloads = next(self._folders)
-        try:
-            if is_bucket(uri):
-                return _bucket_files(uri, self._spec, downloads)
-            path = hub.data_path(uri, SUFFIXES, absent, self.commits) if is_hub(uri) else local_path(uri)
-            files = list(_local_files(path, uri, self._spec))
-            for file in files:
-                file.path.open("rb").close()
-        except PermissionError as error:
-            raise JobError(Reason.STORAGE_DENIED, f"Cannot read {error.filename}: {error.strerror}") from None
-        return files
-
-    def data(self, uris: Iterable[str]) -> list[DataFile]:
-        """Returns the data files at these URIs, each of which is a file or a folder."""
-        files = []
-        for uri in uris:
-            found = self._find(uri, Reason.DATA_NOT_FOUND)
-            if not found:
-                raise JobError(Reason.DATA_NOT_FOUND, f"{uri} is neither a file nor a folder with data files in it")
-            files += found
-        return files
-
-    def file(self, uri: str, absent: Reason, name: str = "") -> DataFile:
-        """Returns the file at the URI or, given a `name`, that file in the folder at the URI."""
-        if name:
-            uri = f"{uri.rstrip('/')}/{name}"
-        found = self._find(uri, absent)
-        if [file.name for file in found] != [uri]:
-            raise JobError(absent, f"There is no file {uri}")
-        return found[0]
-
-
 def fetch_inputs(spec: Spec, downloads: Path, pinned: Mapping[str, str] | None = None) -> Inputs:
     """Finds or downloads all of a job's input files. `pinned` is the `commits` of an earlier call."""
-    fetcher = _Fetcher(spec, downloads, dict(pinned or {}))
+    fetcher = Fetcher(spec, downloads, dict(pinned or {}))
     graph_prefix = spec.graph_prefix
     train = fetcher.data(spec.data.train)
     validation = fetcher.data(spec.data.validation)
@@ -179,4 +79,4 @@ def fetch_inputs(spec: Spec, downloads: Path, pinned: Mapping[str, str] | None =
     projection = None
     if graph_prefix and graph_prefix.init_from:
         projection = fetcher.file(graph_prefix.init_from, Reason.ADAPTER_INVALID, PROJECTION_FILE)
-    return Inputs(train, validation, table, validation_table, adapter, projection, fetcher.commits)
+    return Inputs(train, validation, table, validation_table, adapter, projection, fetcher.commits, fetcher.notices)

@@ -73,6 +73,7 @@ def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tu
         model_name=model.name,
         stop_token=dataset.stop_token,
         stop_text=dataset.stop_text,
+        other_stop_tokens=dataset.other_stop_tokens,
         has_dialogues=dataset.has_dialogues,
         data=dataset.counts,
         prefix_width=dataset.prefix_width,

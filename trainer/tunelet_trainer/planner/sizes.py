@@ -10,8 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tunelet_model.base import embedding_width, layers_of, stored_quantization
+from tunelet_model.base import embedding_width, layers_of
 from tunelet_model.compat.peft import adapted_path, is_lora_factor
+from tunelet_model.dequantization import stored_quantization
 from tunelet_model.moe import STACKS, fused_experts
 from tunelet_model.quantization import quantizable
 from tunelet_model.train_model import TrainModel
