@@ -403,6 +403,10 @@ spec:
                     description: "`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain` if it has none. It is exported with the tokenizer. Immutable."
                     maxLength: 65536
                     type: string
+                  templateArguments:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: "Variables for the chat template, such as `enable_thinking: false`. A row's `chat_template_kwargs` win over them. The exported template has them as its defaults. Immutable."
                   lossOn:
                     default: assistant
                     description: 'The loss mask: every assistant turn, the last one, or the whole text. Immutable.'
@@ -469,6 +473,8 @@ spec:
                   message: 'data.systemPrompt is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.chatTemplate) ? has(oldSelf.chatTemplate) && self.chatTemplate == oldSelf.chatTemplate : !has(oldSelf.chatTemplate)'
                   message: 'data.chatTemplate is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.templateArguments) ? has(oldSelf.templateArguments) && self.templateArguments == oldSelf.templateArguments : !has(oldSelf.templateArguments)'
+                  message: 'data.templateArguments is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.lossOn) ? has(oldSelf.lossOn) && self.lossOn == oldSelf.lossOn : !has(oldSelf.lossOn)'
                   message: 'data.lossOn is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.maxLength) ? has(oldSelf.maxLength) && self.maxLength == oldSelf.maxLength : !has(oldSelf.maxLength)'

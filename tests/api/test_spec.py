@@ -1,6 +1,7 @@
 """The spec's defaults, rules and identity, and the files that are generated from it."""
 
 import re
+from datetime import date
 
 import pytest
 from pydantic import ValidationError
@@ -105,6 +106,16 @@ def test_identity_contains_only_what_differs_from_the_defaults():
         "lora.rank": 4,
         "training.epochs": 2,
     }
+
+
+def test_template_arguments_are_json_of_bounded_size():
+    assert spec_of(data={"templateArguments": {"day": date(2026, 1, 2)}}).data.template_arguments == {
+        "day": "2026-01-02"
+    }
+    with pytest.raises(ValidationError, match="may have 32,768 characters"):
+        spec_of(data={"templateArguments": {"identity": "x" * 40_000}})
+    with pytest.raises(ValidationError, match="not JSON compliant"):
+        spec_of(data={"templateArguments": {"budget": float("inf")}})
 
 
 def test_the_pod_template_reaches_neither_pods_nor_exports():

@@ -54,6 +54,18 @@ def test_a_job_gets_its_defaults_and_accepts_edits_only_of_mutable_fields(oldest
         oldest.apply(manifest(lora={"rank": 4}))
 
 
+def test_template_arguments_are_stored_whole_and_are_immutable_at_any_depth(oldest):
+    arguments = {"enable_thinking": False, "persona": {"names": ["a", "b"]}}
+    job = manifest("arguments", data={"templateArguments": arguments})
+    assert json.loads(oldest.apply(job, "--output=json"))["spec"]["data"]["templateArguments"] == arguments
+    oldest.apply(manifest("arguments", data={"templateArguments": arguments, "packing": False}))
+    for edit in ({"enable_thinking": True}, {"persona": {"names": ["a", "c"]}}, {"another": 1}):
+        with pytest.raises(DevclusterError, match=r"data\.templateArguments is immutable"):
+            oldest.apply(manifest("arguments", data={"templateArguments": arguments | edit}))
+    with pytest.raises(DevclusterError, match=r"data\.templateArguments is immutable"):
+        oldest.apply(manifest("arguments"))
+
+
 def test_the_operators_status_and_children_are_stored_with_no_field_pruned(oldest):
     owner = json.loads(oldest.apply(manifest("complete"), "--output=json"))
     report = Report(progress=Progress.at(3, 9, 1.5), checkpoint=StoredCheckpoint(step=3, uri="s3://bucket/out/3"))

@@ -1,15 +1,25 @@
 """`spec.data`: the examples, and how they are tokenized."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
+from pydantic_core import to_jsonable_python
 
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.values import INT32, Column, FreeForm, Uri, all_readable
 
 _TEMPLATES = ["auto", "chatml", "zephyr", "alpaca", "plain", "none"]
 _PROMPT_COMPLETION = ("prompt", "input", "completion")
+_MAX_ARGUMENT_CHARACTERS = 32768
+
+
+def _as_bounded_json(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments as the pods get them, with YAML's dates as text. CEL cannot measure a free-form field."""
+    text = json.dumps(to_jsonable_python(arguments), ensure_ascii=False, allow_nan=False)
+    if len(text) > _MAX_ARGUMENT_CHARACTERS:
+        raise ValueError(f"may have {_MAX_ARGUMENT_CHARACTERS:,} characters as JSON")
+    return dict(json.loads(text))
 
 
 def _any_cel(prefix: str, columns: tuple[str, ...]) -> str:
@@ -78,7 +88,7 @@ class Data(Section):
     chat_template: Annotated[str, Field(max_length=65536)] = "auto"
     """`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain`
     if it has none. It is exported with the tokenizer."""
-    template_arguments: FreeForm | None = None
+    template_arguments: Annotated[FreeForm, AfterValidator(_as_bounded_json)] | None = None
     """Variables for the chat template, such as `enable_thinking: false`. A row's `chat_template_kwargs` win over them.
     The exported template has them as its defaults."""
     loss_on: Literal["assistant", "lastAssistant", "all"] = "assistant"
