@@ -12,16 +12,6 @@ from tunelet_data.formats.conversations import read_conversations
 from tunelet_data.formats.turns import ToolCall, Turn
 from tunelet_data.readers.files import DataFile
 
-
-@pytest.fixture
-def read(tmp_path):
-    def read(*rows, **data):
-        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        return list(read_conversations([DataFile(tmp_path / "a.jsonl", "a.jsonl")], spec_of(data=data).data))
-
-    return read
-
-
 USER = {"role": "user", "content": "Q"}
 ANSWER = {"role": "assistant", "content": "A"}
 SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
@@ -34,16 +24,16 @@ EXCHANGE = [Turn("user", "Q"), Turn("assistant", "A", has_loss=True)]
     [
         ({"messages": [USER, ANSWER]}, {}),
         ({"Messages": [{"Role": "User", "Content": "Q"}, ANSWER | {"tool_calls": None, "weight": 1.0}]}, {}),
-        ({"id": 1, "conversations": SHAREGPT, "tools": "[]", "system": ""}, {}),
+        ({"id": None, "conversations": SHAREGPT, "tools": "[]", "system": ""}, {}),
         ({"conversations": [USER, ANSWER]}, {"format": "sharegpt"}),
         ({"talk": SHAREGPT}, {"columns": {"messages": "talk"}}),
-        ({"prompt": "Q", "completion": "A", "text": "other"}, {}),
+        ({"prompt": "Q", "completion": "A", "text": ""}, {}),
         ({"prompt": [USER], "completion": [ANSWER]}, {}),
         ({"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}, {}),
         ({"messages": [json.dumps(USER), ANSWER | {"thinking": False, "weight": NAN}], "tools": NAN}, {}),
         ({"messages": NAN, "prompt": "Q", "completion": "A"}, {}),
         ({"instruction": "Q", "output": "A"}, {}),
-        ({"instruction": "Q", "input": "", "output": "A", "text": "other"}, {}),
+        ({"instruction": "Q", "input": "", "output": "A", "text": None}, {}),
         ({"instruction": "Q", "input": None, "output": "A", "history": []}, {}),
         ({"instruction": "Q", "input": NAN, "output": "A"}, {}),
         ({"instruction": "Q", "context": " ", "response": "A"}, {}),

@@ -8,8 +8,10 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Data
 from tunelet_data.formats.dialogue import UNUSED_COLUMN_HINTS
 from tunelet_data.formats.fields import Column, RowFields, require_column
+from tunelet_data.formats.notices import BoundedNotices
 from tunelet_data.formats.registry import FORMATS, detect_format
 from tunelet_data.formats.turns import BadRow, Conversation
+from tunelet_data.formats.unsupported import UNSUPPORTED_COLUMNS
 from tunelet_data.readers.files import DataFile, read_rows
 from tunelet_data.readers.values import Row, column_key, data_error, text_of
 
@@ -26,6 +28,7 @@ def read_conversations(
         id_column = _normalize(id_column)
     header = _has_header(configured, id_column)
     used = _used_columns(configured, id_column)
+    notice_limit = BoundedNotices()
 
     for file in files:
         row = None
@@ -33,9 +36,14 @@ def read_conversations(
         for row in read_rows(file, header=header, used=used):
             format_name = detect_format(row, configured) if data.format == "auto" else data.format
             row_format = FORMATS[format_name]
-            conversation = row_format.to_conversation(RowFields(row, row_format, data, configured))
+            fields = RowFields(row, row_format, data, configured)
+            if id_column is not None:
+                fields.accounted_for.add(id_column)
+            conversation = row_format.to_conversation(fields)
             if id_column is not None:
                 conversation = replace(conversation, graph_id=_graph_id(row, id_column))
+            notices = notice_limit.notices(conversation.notices, fields.notices, fields.unused_columns())
+            conversation = replace(conversation, notices=notices)
             never_seen = {field: column for field, column in never_seen.items() if column not in row.values}
             yield conversation
         if row is None:
@@ -62,7 +70,7 @@ def _has_header(configured: Mapping[str, Column], id_column: Column | None) -> b
 
 def _used_columns(configured: Mapping[str, Column], id_column: Column | None) -> set[Column]:
     """Returns every column whose value some format may look at."""
-    used = {*configured.values(), *UNUSED_COLUMN_HINTS}
+    used = {*configured.values(), *UNUSED_COLUMN_HINTS, *UNSUPPORTED_COLUMNS}
     for row_format in FORMATS.values():
         for columns in row_format.default_columns.values():
             used.update(columns)

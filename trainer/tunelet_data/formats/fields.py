@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunelet_api.spec import Data
+from tunelet_data.formats.notices import RowNotices
 from tunelet_data.formats.turns import Conversation
-from tunelet_data.readers.values import Row, data_error, optional_text, text_of
+from tunelet_data.readers.values import Row, data_error, has_value, optional_text, text_of
 
 Column = str | int
 """A column's `column_key` or, in a table without a header, its number."""
@@ -27,7 +28,7 @@ class RowFormat:
 
 
 class RowFields:
-    """A row's values, looked up by field."""
+    """A row's values, looked up by field. It records which columns were read, so that the others get a notice."""
 
     def __init__(self, row: Row, row_format: RowFormat, data: Data, configured: Mapping[str, Column]) -> None:
         self.row = row
@@ -35,6 +36,9 @@ class RowFields:
         self.data = data
         self.configured = configured
         """The column of each field that `data.columns` names."""
+        self.notices = RowNotices()
+        self.accounted_for: set[Column] = set()
+        """The columns that were read, or that have a notice of their own."""
         self._default_columns = row_format.default_columns
 
     def column(self, field: str) -> Column:
@@ -45,7 +49,7 @@ class RowFields:
         if len(defaults) == 1:
             return defaults[0]
         present = [name for name in defaults if name in self.row.values and name not in self.configured.values()]
-        non_empty = [name for name in present if self.row.values[name]]
+        non_empty = [name for name in present if has_value(self.row.values[name])]
         return (non_empty or present or defaults)[0]
 
     def label(self, field: str) -> str:
@@ -54,13 +58,16 @@ class RowFields:
 
     def required(self, field: str) -> Any:
         """Returns the field's value, and raises if the row lacks its column."""
-        return require_column(self.row, self.column(field), f"data.columns.{field}")
+        column = self.column(field)
+        self.accounted_for.add(column)
+        return require_column(self.row, column, f"data.columns.{field}")
 
     def optional(self, field: str) -> Any:
         """Returns the field's value or None. A default column that `data.columns` assigns elsewhere is not used."""
         column = self.column(field)
         if field not in self.configured and (not column or column in self.configured.values()):
             return None
+        self.accounted_for.add(column)
         return self.row.values.get(column)
 
     def required_text(self, field: str) -> str:
@@ -73,6 +80,14 @@ class RowFields:
     def optional_text(self, field: str) -> str:
         """Returns the field's text, or "" if it is missing or blank."""
         return optional_text(self.optional(field), self.location, self.label(field))
+
+    def is_unused(self, column: Column) -> bool:
+        """Returns whether the row has a value in this column that nothing has read so far."""
+        return column not in self.accounted_for and has_value(self.row.values.get(column))
+
+    def unused_columns(self) -> list[Column]:
+        """Returns the columns with a value that nothing has read so far."""
+        return [column for column in self.row.values if self.is_unused(column)]
 
 
 def require_column(row: Row, column: Column, setting: str) -> Any:

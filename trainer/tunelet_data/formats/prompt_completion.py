@@ -7,59 +7,58 @@ from functools import partial
 from typing import Any
 
 from tunelet_data.chat.templates import ALPACA_INPUT
-from tunelet_data.formats.dialogue import DIALOGUE_COLUMNS, UNUSED_COLUMN_HINTS, build_dialogue, unused_column_notice
+from tunelet_data.formats.dialogue import DIALOGUE_COLUMNS, UNUSED_COLUMN_HINTS, build_dialogue, completion_turns
 from tunelet_data.formats.fields import RowFields, RowFormat
 from tunelet_data.formats.messages import read_turns
 from tunelet_data.formats.turns import Conversation, Turn
-from tunelet_data.readers.values import data_error, is_blank, nested_value, text_of
+from tunelet_data.formats.unsupported import refuse_preference
+from tunelet_data.readers.values import data_error, has_value, nested_cell, text_of
 
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def _to_conversation(fields: RowFields, reads_tools: bool) -> Conversation:
     """Converts a row whose prompt and completion are each a text or a list of messages."""
     prompt = fields.required("prompt")
+    if fields.column("completion") not in fields.row.values:
+        refuse_preference(fields)
     completion = fields.required("completion")
-    both_are_json = _is_messages_as_json(prompt) and _is_messages_as_json(completion)  # As in a CSV file.
-    prompt_is_messages = both_are_json or isinstance(prompt, list)
-    completion_is_messages = both_are_json or (prompt_is_messages and isinstance(completion, list))
+    both_are_text = _is_messages_as_text(prompt) and _is_messages_as_text(completion)  # As in a CSV file.
+    prompt_is_messages = both_are_text or isinstance(prompt, list)
+    completion_is_messages = both_are_text or (prompt_is_messages and isinstance(completion, list | dict))
 
     if prompt_is_messages:
-        prompt_turns = read_turns(prompt, fields.location, str(fields.column("prompt")))
+        prompt_turns = read_turns(prompt, fields.location, str(fields.column("prompt")), fields.notices)
         turns = [replace(turn, has_loss=False) for turn in prompt_turns]  # Only the completion is in the loss.
     else:
         turns = [*_history(fields), Turn("user", fields.required_text("prompt"))]
+        if _is_messages_as_text(prompt):
+            fields.notices.add(f"The {fields.label('prompt')} looks like messages, but is text as the completion is")
 
-    input_text = fields.optional_text("input")
-    if input_text:
+    input_value = fields.optional("input")
+    if has_value(input_value):
+        input_text = text_of(input_value, fields.location, fields.label("input"))
         separator = ALPACA_INPUT if fields.data.chat_template == "alpaca" else "\n\n"
         turns[-1] = replace(turns[-1], content=turns[-1].content + separator + input_text)
 
-    if completion_is_messages:
-        turns += read_turns(completion, fields.location, str(fields.column("completion")))
-    else:
-        turns.append(Turn("assistant", fields.required_text("completion"), has_loss=True))
-
+    turns += completion_turns(fields, completion_is_messages)
     with_tools = reads_tools or prompt_is_messages or "tools" in fields.configured
-    maybe_unused = list(UNUSED_COLUMN_HINTS)
-    if with_tools:
-        maybe_unused.remove("tools")
-    return build_dialogue(fields, turns, with_tools, unused_column_notice(fields, maybe_unused))
+    return build_dialogue(fields, turns, with_tools, UNUSED_COLUMN_HINTS)
 
 
-def _is_messages_as_json(value: Any) -> bool:
-    return isinstance(value, str) and _MESSAGES_AS_JSON.match(value) is not None
+def _is_messages_as_text(value: Any) -> bool:
+    return isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) is not None
 
 
 def _history(fields: RowFields) -> Iterator[Turn]:
     """Yields the earlier turns of an Alpaca row, whose answers are in the loss too."""
     location = fields.location
     label = fields.label("history")
-    pairs = nested_value(fields.optional("history"), location, label) or []
+    pairs = nested_cell(fields.optional("history"), location, label) or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise data_error(location, f"{label} must be a list of [question, answer]")
     for question, answer in pairs:
-        if is_blank(answer):
+        if not has_value(answer):
             raise data_error(location, f"{label} has an empty answer")
         yield Turn("user", text_of(question, location, label))
         yield Turn("assistant", text_of(answer, location, label), has_loss=True)

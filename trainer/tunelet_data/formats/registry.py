@@ -57,6 +57,8 @@ def _detect_from_columns(row: Row) -> str:
     non_empty = [column for column in present if not is_blank(values[column])]
     column = (non_empty or present or ["prompt"])[0]
 
+    if column == "completion" and "prompt" not in non_empty and {"conversations", "conversation"} & set(non_empty):
+        return "sharegpt"  # The completion answers the conversation.
     if column == "instruction" and "prompt" in non_empty:
         raise data_error(row.location, "it has both 'instruction' and 'prompt'; data.columns says which is which")
     if column == "text":

@@ -5,7 +5,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -71,7 +71,8 @@ def _python_values(column: Any) -> Any:
         numbers = column.to_numpy(zero_copy_only=False)  # NumPy prints a float32 with only its significant digits.
         return [None if math.isnan(number) else str(number) for number in numbers]
     if not column.type.num_fields:
-        column = column.cast(pa.large_string())
+        with suppress(pa.ArrowInvalid):  # Bytes that are no text are an error only if they are used.
+            column = column.cast(pa.large_string())
     return column.to_pylist(maps_as_pydicts="strict")
 
 

@@ -3,6 +3,7 @@
 For error messages, `location` names a row ("train.jsonl, line 3") and `label` a value in it ("messages[0].role").
 """
 
+import ast
 import json
 import math
 import re
@@ -18,7 +19,13 @@ MAX_DEPTH = 100
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 _TOO_DEEP = f"nested too deeply; the limit is {MAX_DEPTH} levels"
-_TYPE_NAMES = {type(None): "null", list: "a list", dict: "an object"}
+_TYPE_NAMES = {type(None): "null", list: "a list", dict: "an object", bytes: "bytes that are not UTF-8"}
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+_PYTHON_LITERAL = re.compile(r"\s*[\[{][\s\[{(]*'")
+_MAX_LITERAL_CHARACTERS = 2**20  # Python's parser needs up to 500 bytes for each.
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,34 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value is False or value in ([], {})
+
+
+def has_value(value: Any) -> bool:
+    """Returns whether a value is not blank. Here `false` counts, as it does where a text is expected."""
+    return value is False or not is_blank(value)
+
+
+def flag_of(value: Any) -> bool | None:
+    """Returns the truth value of a boolean, of 0 or 1, or of their text. Returns None for anything else."""
+    if isinstance(value, str):
+        return _FLAGS.get(column_key(value))
+    if isinstance(value, int | float) and value in (0, 1):
+        return bool(value)
+    return None
+
+
+def nested_cell(value: Any, location: str, label: str) -> Any:
+    """Returns `nested_value` of a column, whose text may also be a Python literal, as pandas writes lists to CSV."""
+    if not isinstance(value, str) or not _PYTHON_LITERAL.match(value):
+        return nested_value(value, location, label)
+    problem = f"{label} is not JSON, and cannot be read as a Python literal; write it with json.dumps"
+    if len(value) > _MAX_LITERAL_CHARACTERS:
+        raise data_error(location, problem)
+    try:
+        as_json = json.dumps(ast.literal_eval(value.strip()))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        raise data_error(location, problem) from None
+    return parse_json(as_json, f"{location}, {label}")
 
 
 def nested_value(value: Any, location: str, label: str) -> Any:

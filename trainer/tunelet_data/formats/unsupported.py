@@ -1,0 +1,64 @@
+"""Refuses rows that were made for another kind of training, and that would teach something wrong without a column.
+
+A job that names its columns in `data.columns` has said what it wants, and gets only the notice about unused columns.
+"""
+
+from tunelet_data.formats.fields import RowFields
+from tunelet_data.formats.turns import Turn
+from tunelet_data.readers.values import column_key, data_error
+
+_MEDIA_LISTS = ("images", "videos", "audios")
+_SINGLE_MEDIA = ("image", "video", "audio")
+_DESIRABILITY = ("label", "kto_tag")
+UNSUPPORTED_COLUMNS = (*_MEDIA_LISTS, *_SINGLE_MEDIA, *_DESIRABILITY, "chosen")
+"""The columns whose values this module looks at."""
+
+_OVERRIDE = "name the columns to learn from in data.columns"
+
+
+def refuse_unsupported(fields: RowFields, turns: list[Turn]) -> None:
+    """Raises if a dialogue depends on an image or a sound, is an example of a bad answer, or lacks its chosen one."""
+    if turns[-1].role != "assistant":
+        refuse_preference(fields)
+    if fields.configured.keys().isdisjoint(("messages", "prompt", "completion")):
+        _refuse_media(fields, turns)
+        _refuse_undesirable(fields)
+
+
+def refuse_preference(fields: RowFields) -> None:
+    """Raises if the row has `chosen`. It is called for rows that have no other answer."""
+    if fields.is_unused("chosen"):
+        raise data_error(
+            fields.location,
+            "its answer is in 'chosen', as for preference tuning; to learn that answer alone, name it in "
+            "data.columns.completion with data.columns.prompt, or in data.columns.messages if it is a whole dialogue",
+        )
+
+
+def _refuse_media(fields: RowFields, turns: list[Turn]) -> None:
+    for column in (*_MEDIA_LISTS, *_SINGLE_MEDIA):
+        if not fields.is_unused(column) or fields.row.values[column] == "[]":
+            continue
+        # In a table of prompts and completions, `image` is often only an attribute of what the row is about.
+        is_input = (
+            column in _MEDIA_LISTS
+            or fields.column("messages") != ""
+            or any(f"<{column}>" in turn.content for turn in turns)
+        )
+        if is_input:
+            problem = f"it has {column!r}, and only text is trained on; to use the text alone, {_OVERRIDE}"
+            raise data_error(fields.location, problem)
+
+
+def _refuse_undesirable(fields: RowFields) -> None:
+    """Reads KTO's label. Only true and false are one: 0 and 1 may as well be classes."""
+    for column in _DESIRABILITY:
+        if not fields.is_unused(column):
+            continue
+        value = fields.row.values[column]
+        label = column_key(str(value)) if isinstance(value, str | bool) else ""
+        if label == "true":
+            fields.accounted_for.add(column)
+        elif label == "false":
+            problem = f"{column!r} is false, which marks an answer to avoid; remove such rows, or {_OVERRIDE}"
+            raise data_error(fields.location, problem)
