@@ -36,6 +36,8 @@ class MicroBatch:
     """int64 [supervised tokens]: the positions of the flattened `input_ids` that predict a target, by example."""
     targets: Tensor
     """int64 [supervised tokens]"""
+    sequences: Sequence[PackedSequence]
+    """Where each sequence is in the flattened `input_ids`."""
     packed_batch: PackedBatch
     """The sequence boundaries, for variable-length attention."""
     soft_tokens: SoftTokens | None
@@ -92,6 +94,7 @@ def collate(
         position_ids=to_device(position_ids, device) if packed else None,
         supervised_indices=to_device(np.concatenate(supervised), device),
         targets=to_device(np.concatenate(targets, dtype=np.int64), device),
+        sequences=sequences,
         packed_batch=packed_batch,
         soft_tokens=_soft_tokens(examples, sequences, prefix_width, device) if prefix_width else None,
     )
