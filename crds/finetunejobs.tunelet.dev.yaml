@@ -328,14 +328,89 @@ spec:
                 description: The examples, and how they are tokenized.
                 properties:
                   train:
+                    default: []
                     description: 'Files, or folders of files, in JSONL, JSON, CSV, TSV or Parquet, gzipped or not: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable.'
                     items:
                       maxLength: 1024
                       minLength: 1
                       type: string
                     maxItems: 256
+                    type: array
+                  sources:
+                    items:
+                      description: One dataset of a mix.
+                      properties:
+                        uri:
+                          description: A file or a folder, like an item of `train`.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'Its name in `tunelet preview`, in notices and in the model card. Default: `uri`.'
+                        repeat:
+                          default: 1.0
+                          description: How often an epoch visits its examples. 2.5 visits all twice, and half of them, drawn with `training.seed`, a third time.
+                          exclusiveMinimum: true
+                          maximum: 1000
+                          type: number
+                          minimum: 0
+                        format:
+                          enum:
+                          - auto
+                          - messages
+                          - sharegpt
+                          - alpaca
+                          - promptCompletion
+                          - text
+                          type: string
+                          description: 'Format of its rows. Default: `data.format`.'
+                        columns:
+                          description: 'Its columns, which replace all of `data.columns`. Default: `data.columns`.'
+                          properties:
+                            prompt:
+                              x-kubernetes-int-or-string: true
+                              description: "Column of the user's text. Default: `prompt`, or Alpaca's `instruction`."
+                            input:
+                              x-kubernetes-int-or-string: true
+                              description: 'Column of a text that follows the prompt, if it is not empty. Default, in Alpaca rows: `input` or `context`.'
+                            completion:
+                              x-kubernetes-int-or-string: true
+                              description: "Column of the answer to learn. Default: `completion`, or Alpaca's `output` or `response`."
+                            system:
+                              x-kubernetes-int-or-string: true
+                              description: "Column of a row's system prompt. Default: `system`, where there is one."
+                            messages:
+                              x-kubernetes-int-or-string: true
+                              description: "Column of the conversation, a list of `role` and `content` or of `from` and `value`. Default: `messages`, or ShareGPT's `conversations`."
+                            tools:
+                              x-kubernetes-int-or-string: true
+                              description: 'Column of the tools that a conversation may call. Default: `tools` or `functions`, where there is one.'
+                            text:
+                              x-kubernetes-int-or-string: true
+                              description: 'Column of a plain text, which is trained whole and without a chat template. Default: `text`.'
+                          type: object
+                          x-kubernetes-validations:
+                          - rule: '!has(self.messages) || !(has(self.prompt) || has(self.input) || has(self.completion))'
+                            message: name either messages, or prompt and completion
+                          - rule: '!has(self.text) || !(has(self.prompt) || has(self.input) || has(self.completion) || has(self.system) || has(self.messages) || has(self.tools))'
+                            message: text goes with no other column
+                        systemPrompt:
+                          maxLength: 32768
+                          type: string
+                          description: 'System message for its rows that have none. An empty one adds none. Default: `data.systemPrompt`.'
+                      required:
+                      - uri
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                        message: uri must be hf://, s3://, pvc:// or a path, and hold no credentials
+                    maxItems: 64
                     minItems: 1
                     type: array
+                    description: 'Instead of `train`: datasets that are shuffled together, each read in its own way and repeated. Immutable.'
                   validation:
                     default: []
                     description: Files or folders, read like `train`, on which the job is evaluated. Immutable.
@@ -349,7 +424,7 @@ spec:
                     exclusiveMaximum: true
                     exclusiveMinimum: true
                     type: number
-                    description: 'Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. Immutable.'
+                    description: 'Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. It is taken from each source, before `repeat`. Immutable.'
                     minimum: 0
                     maximum: 1
                   format:
@@ -429,6 +504,12 @@ spec:
                     - drop
                     - fail
                     type: string
+                  onBadRow:
+                    enum:
+                    - fail
+                    - skip
+                    type: string
+                    description: 'What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows, and still fails if they are over 5% of `train`, of a source or of `validation`. Default: `fail`. Immutable.'
                   packing:
                     default: true
                     description: Pack examples into micro-batches without padding. It changes the speed, not the result.
@@ -437,10 +518,10 @@ spec:
                     default: true
                     description: Visit the examples in a new seeded order each epoch, instead of file order. Immutable.
                     type: boolean
-                required:
-                - train
                 type: object
                 x-kubernetes-validations:
+                - rule: (size(self.train) > 0) != has(self.sources)
+                  message: set exactly one of train, sources
                 - rule: self.train.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
                   message: each of train must be hf://, s3://, pvc:// or a path, and hold no credentials
                 - rule: self.validation.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
@@ -457,10 +538,22 @@ spec:
                   message: format promptCompletion has no such column as messages, text
                 - rule: self.format != 'text' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.system) || has(self.columns.messages) || has(self.columns.tools))
                   message: format text has no such column as prompt, input, completion, system, messages, tools
+                - rule: "!has(self.sources) || self.sources.all(source, (has(source.format) ? source.format : self.format) != 'messages' || !(has(source.columns) ? (has(source.columns.prompt) || has(source.columns.input) || has(source.columns.completion) || has(source.columns.text)) : (has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))))"
+                  message: in sources, format messages has no such column as prompt, input, completion, text; a source without its own format or columns has those of data
+                - rule: "!has(self.sources) || self.sources.all(source, (has(source.format) ? source.format : self.format) != 'sharegpt' || !(has(source.columns) ? (has(source.columns.prompt) || has(source.columns.input) || has(source.columns.completion) || has(source.columns.text)) : (has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))))"
+                  message: in sources, format sharegpt has no such column as prompt, input, completion, text; a source without its own format or columns has those of data
+                - rule: "!has(self.sources) || self.sources.all(source, (has(source.format) ? source.format : self.format) != 'alpaca' || !(has(source.columns) ? (has(source.columns.messages) || has(source.columns.text)) : (has(self.columns.messages) || has(self.columns.text))))"
+                  message: in sources, format alpaca has no such column as messages, text; a source without its own format or columns has those of data
+                - rule: "!has(self.sources) || self.sources.all(source, (has(source.format) ? source.format : self.format) != 'promptCompletion' || !(has(source.columns) ? (has(source.columns.messages) || has(source.columns.text)) : (has(self.columns.messages) || has(self.columns.text))))"
+                  message: in sources, format promptCompletion has no such column as messages, text; a source without its own format or columns has those of data
+                - rule: "!has(self.sources) || self.sources.all(source, (has(source.format) ? source.format : self.format) != 'text' || !(has(source.columns) ? (has(source.columns.prompt) || has(source.columns.input) || has(source.columns.completion) || has(source.columns.system) || has(source.columns.messages) || has(source.columns.tools)) : (has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.system) || has(self.columns.messages) || has(self.columns.tools))))"
+                  message: in sources, format text has no such column as prompt, input, completion, system, messages, tools; a source without its own format or columns has those of data
                 - rule: self.chatTemplate in ["auto", "chatml", "zephyr", "alpaca", "plain", "none"] || self.chatTemplate.contains('{{')
                   message: chatTemplate must be auto, chatml, zephyr, alpaca, plain, none, or the text of a Jinja template
                 - rule: 'has(self.train) ? has(oldSelf.train) && self.train == oldSelf.train : !has(oldSelf.train)'
                   message: 'data.train is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.sources) ? has(oldSelf.sources) && self.sources == oldSelf.sources : !has(oldSelf.sources)'
+                  message: 'data.sources is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.validation) ? has(oldSelf.validation) && self.validation == oldSelf.validation : !has(oldSelf.validation)'
                   message: 'data.validation is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.validationFraction) ? has(oldSelf.validationFraction) && self.validationFraction == oldSelf.validationFraction : !has(oldSelf.validationFraction)'
@@ -481,6 +574,8 @@ spec:
                   message: 'data.maxLength is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.overlong) ? has(oldSelf.overlong) && self.overlong == oldSelf.overlong : !has(oldSelf.overlong)'
                   message: 'data.overlong is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.onBadRow) ? has(oldSelf.onBadRow) && self.onBadRow == oldSelf.onBadRow : !has(oldSelf.onBadRow)'
+                  message: 'data.onBadRow is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.shuffle) ? has(oldSelf.shuffle) && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)'
                   message: 'data.shuffle is immutable: delete the job and apply it again, or apply one with another name'
               training:
@@ -901,6 +996,8 @@ spec:
               message: on a cluster model.uri and data.train must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
               message: on a cluster data.validation must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+            - rule: "!has(self.data.sources) || self.data.sources.all(source, source.uri.contains('://') || source.uri.startsWith('/'))"
+              message: on a cluster each uri of data.sources must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/'))
               message: on a cluster lora.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.model) || !has(self.model.cache) || self.model.cache.contains('://') || self.model.cache.startsWith('/'))
@@ -1002,7 +1099,7 @@ spec:
                     description: Rows read.
                     type: integer
                   examples:
-                    description: Rows that are trained on.
+                    description: 'Examples in an epoch: the rows that are trained on, each as often as its source repeats it.'
                     type: integer
                   truncated:
                     description: Examples truncated to `data.maxLength`, or to the model's context length.
@@ -1013,6 +1110,33 @@ spec:
                   validationExamples:
                     type: integer
                     description: Rows that are evaluated on. The other counts include the files of `data.validation` too.
+                  skipped:
+                    type: integer
+                    description: 'With `data.onBadRow: skip`, the bad rows that were left out.'
+                  sources:
+                    items:
+                      description: What one of `data.sources` adds to an epoch.
+                      properties:
+                        rows:
+                          description: Rows read.
+                          type: integer
+                        usable:
+                          description: Rows that are neither skipped nor dropped, those held out for validation included.
+                          type: integer
+                        examples:
+                          description: Its examples in an epoch, after `repeat`.
+                          type: integer
+                        trainedTokens:
+                          description: The tokens of those examples that count in the loss.
+                          type: integer
+                      required:
+                      - rows
+                      - usable
+                      - examples
+                      - trainedTokens
+                      type: object
+                    type: array
+                    description: The counts of each of `data.sources`, in their order.
                 required:
                 - rows
                 - examples

@@ -159,7 +159,8 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "tunelet_trainer.data.examples": {
         "tunelet_data.preparation": "Preparation",
-        "tunelet_data.token_store": "write_examples Examples held_out_count open_examples",
+        "tunelet_data.mixing": "held_out_count",
+        "tunelet_data.token_store": "write_examples Examples open_examples",
     },
     "tunelet_trainer.data.graph": {"tunelet_data.readers.graph": "Table=EmbeddingTable"},
     "tunelet_trainer.data.parquet": {"tunelet_data.readers.parquet": "parquet_rows"},

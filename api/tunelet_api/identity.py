@@ -29,6 +29,7 @@ FIELDS = (
     "lora.initFrom",
     "graphPrefix",
     "data.train",
+    "data.sources",
     "data.validation",
     "data.validationFraction",
     "data.format",
@@ -39,6 +40,7 @@ FIELDS = (
     "data.lossOn",
     "data.maxLength",
     "data.overlong",
+    "data.onBadRow",
     "data.shuffle",
     "training.epochs",
     "training.maxSteps",
@@ -90,6 +92,14 @@ def settings(spec: Spec) -> dict[str, Any]:
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     """Returns the names of the fields in which two results of `settings` differ."""
     return sorted(field for field in theirs.keys() | ours.keys() if theirs.get(field) != ours.get(field))
+
+
+def without_source_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a result of `settings` without the sources' URIs and names, which change when the same files move."""
+    if "data.sources" not in settings:
+        return settings
+    sources = [source | {"uri": None, "name": None} for source in settings["data.sources"]]
+    return settings | {"data.sources": sources}
 
 
 def digest(value: Any) -> str:

@@ -33,7 +33,7 @@ class Reason(StrEnum):
         return member
 
     INVALID_SPEC = "InvalidSpec", Retry.NEVER, "Correct the manifest."
-    DATA_NOT_FOUND = "DataNotFound", Retry.REAPPLY, "Check data.train and data.validation."
+    DATA_NOT_FOUND = "DataNotFound", Retry.REAPPLY, "Check the URIs under data."
     DATA_INVALID = "DataInvalid", Retry.REAPPLY, "Correct the file, or the settings under data."
     DATA_CHANGED = (
         "DataChanged",

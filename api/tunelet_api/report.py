@@ -98,19 +98,36 @@ class Progress(Record):
         return progress
 
 
+class SourceCounts(Record):
+    """What one of `data.sources` adds to an epoch."""
+
+    rows: int
+    """Rows read."""
+    usable: int
+    """Rows that are neither skipped nor dropped, those held out for validation included."""
+    examples: int
+    """Its examples in an epoch, after `repeat`."""
+    trained_tokens: int
+    """The tokens of those examples that count in the loss."""
+
+
 class DataCounts(Record):
     """How many rows were read, and what became of them."""
 
     rows: int
     """Rows read."""
     examples: int
-    """Rows that are trained on."""
+    """Examples in an epoch: the rows that are trained on, each as often as its source repeats it."""
     truncated: int
     """Examples truncated to `data.maxLength`, or to the model's context length."""
     dropped: int
     """Rows left out: overlong, or without a token to train."""
     validation_examples: int | None = None
     """Rows that are evaluated on. The other counts include the files of `data.validation` too."""
+    skipped: int | None = None
+    """With `data.onBadRow: skip`, the bad rows that were left out."""
+    sources: list[SourceCounts] | None = None
+    """The counts of each of `data.sources`, in their order."""
 
 
 class StoredCheckpoint(Record):

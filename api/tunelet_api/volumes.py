@@ -45,7 +45,7 @@ def uses(spec: "Spec") -> Iterator[Use]:
     """
     prefix = spec.graph_prefix
     graph = (prefix.embeddings, prefix.validation_embeddings, prefix.init_from) if prefix else ()
-    inputs = (*spec.data.train, *spec.data.validation, *graph, spec.lora.init_from, spec.checkpoint.resume_from)
+    inputs = (*spec.data.train_uris, *spec.data.validation, *graph, spec.lora.init_from, spec.checkpoint.resume_from)
     for uri in inputs:
         yield from _uses_of(uri, ["stage"], writes=False)
     for uri in (spec.model.uri, spec.model.cache):

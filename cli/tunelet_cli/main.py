@@ -59,8 +59,10 @@ def validate(manifest: JobManifest) -> None:
 @app.command()
 def preview(
     manifest: JobManifest,
-    limit: Annotated[int | None, typer.Option(min=1, help="Examples to show. Default: 5, or all with --json.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One line of inputIds and labels per example.")] = False,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Examples to show of each source. Default: 5, or all with --json.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One line of inputIds and labels per sequence.")] = False,
 ) -> None:
     """Show the tokenized examples, and which tokens count towards the loss."""
     job = load_job(manifest)

@@ -9,7 +9,7 @@ from tunelet_api.crd import spec_schema
 
 
 def uri_fields(schema, prefix=""):
-    for name, child in schema.get("properties", {}).items():
+    for name, child in schema.get("items", schema).get("properties", {}).items():
         if child.get("items", child).get("maxLength") == 1024:
             yield prefix + name
         yield from uri_fields(child, f"{prefix}{name}.")

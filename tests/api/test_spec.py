@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from scripts.generate import generated
-from tests.kit.manifests import BROKEN_RULES, manifest, spec_of
+from tests.kit.manifests import BROKEN_RULES, manifest, mixed, spec_of
 from tunelet_api import identity
 from tunelet_api.crd import crd, spec_schema
 from tunelet_api.reasons import JobError, Reason
@@ -106,6 +106,39 @@ def test_identity_contains_only_what_differs_from_the_defaults():
         "lora.rank": 4,
         "training.epochs": 2,
     }
+
+
+def test_spelling_out_a_default_of_the_data_changes_no_identity():
+    assert identity.settings(spec_of(data={"onBadRow": "fail"})) == identity.settings(spec_of())
+    brief = spec_of(data=mixed({"uri": "/a.csv"}))
+    assert identity.settings(spec_of(data=mixed({"uri": "/a.csv", "repeat": 1}))) == identity.settings(brief)
+
+
+def test_a_mix_reaches_the_pods_and_is_rebuilt_from_its_settings():
+    source = {"uri": "/a.csv", "repeat": 0.5, "format": "auto", "columns": {}, "systemPrompt": ""}
+    job = FineTuneJob.model_validate(manifest(data=mixed(source, format="alpaca", onBadRow="skip")))
+    assert job.for_pods()["spec"]["data"]["sources"] == [source]
+    assert identity.spec_from(identity.settings(job.spec)).data == job.spec.data
+
+
+def test_moved_sources_are_the_same_mix_and_another_repeat_is_not():
+    def settings(**source):
+        return identity.without_source_names(identity.settings(spec_of(data=mixed(source))))
+
+    assert settings(uri="/a.csv") == settings(uri="s3://bucket/a.csv", name="a")
+    assert settings(uri="/a.csv") != settings(uri="/a.csv", repeat=2)
+
+
+def test_a_mix_is_plain_text_only_if_every_source_is():
+    text = {"uri": "/a.csv", "columns": {"text": "body"}}
+    assert spec_of(data=mixed(text, {"uri": "/b.csv"}, format="text")).data.is_plain_text
+    assert not spec_of(data=mixed(text, {"uri": "/b.csv"})).data.is_plain_text
+
+
+def test_a_cluster_refuses_a_source_at_a_relative_path():
+    spec = spec_of(data=mixed({"uri": "/a.csv"}, {"uri": "b.csv"}))
+    (message,) = [rule.message for rule in CLUSTER_RULES if not rule.holds(spec)]
+    assert "each uri of data.sources" in message
 
 
 def test_template_arguments_are_json_of_bounded_size():

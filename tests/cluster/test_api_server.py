@@ -8,7 +8,7 @@ import pytest
 from devcluster import DevclusterError
 from tests.cluster.job import UNSCHEDULABLE
 from tests.cluster.refusals import refusals
-from tests.kit.manifests import BROKEN_RULES, manifest
+from tests.kit.manifests import BROKEN_RULES, manifest, mixed
 from tests.kit.parts import CHECKOUT
 from tunelet_api.spec import CLUSTER_RULES, FineTuneJob
 from tunelet_cli.manifest import load_job
@@ -19,6 +19,7 @@ CLUSTER_ONLY = [
     ({"output": {"uri": "/out"}}, "on a cluster output.uri must be s3://"),
     ({"data": {"train": ["train.csv"]}}, "on a cluster model.uri and data.train must begin with"),
     ({"data": {"validation": ["test.csv"]}}, "on a cluster data.validation must begin with"),
+    ({"data": mixed({"uri": "train.csv"})}, "on a cluster each uri of data.sources must begin with"),
     ({"graphPrefix": {"embeddings": "table.npy"}}, "on a cluster graphPrefix.embeddings must"),
 ]
 OUT_OF_SCHEMA = [

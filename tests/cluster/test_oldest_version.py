@@ -11,7 +11,7 @@ from devcluster.oldest import oldest_api_server
 from tests.cluster.job import JOBS_PATH
 from tests.cluster.refusals import refusals
 from tests.kit.fake_cluster import FakeCluster, pod
-from tests.kit.manifests import BROKEN_RULES, manifest
+from tests.kit.manifests import BROKEN_RULES, manifest, mixed
 from tests.kit.parts import CHECKOUT, need
 from tunelet_api.report import Progress, Report, StoredCheckpoint
 from tunelet_api.spec import FineTuneJob
@@ -64,6 +64,17 @@ def test_template_arguments_are_stored_whole_and_are_immutable_at_any_depth(olde
             oldest.apply(manifest("arguments", data={"templateArguments": arguments | edit}))
     with pytest.raises(DevclusterError, match=r"data\.templateArguments is immutable"):
         oldest.apply(manifest("arguments"))
+
+
+def test_the_most_sources_with_the_longest_uris_fit_the_budget_of_the_rules_and_are_immutable(oldest):
+    source = {"uri": "s3://bucket/".ljust(1024, "a"), "repeat": 2, "format": "alpaca", "columns": {"prompt": 0}}
+    sources = [source] * 63 + [{"uri": "/chats.jsonl", "columns": {}, "systemPrompt": ""}]
+    job = manifest("mixed", data=mixed(*sources, onBadRow="skip"))
+    stored = json.loads(oldest.apply(job, "--output=json"))
+    assert FineTuneJob.model_validate(stored).spec == FineTuneJob.model_validate(job).spec
+    oldest.apply(manifest("mixed", data=mixed(*sources, onBadRow="skip", packing=False)))
+    with pytest.raises(DevclusterError, match=r"data\.sources is immutable"):
+        oldest.apply(manifest("mixed", data=mixed(source | {"repeat": 2.5}, *sources[1:], onBadRow="skip")))
 
 
 def test_the_operators_status_and_children_are_stored_with_no_field_pruned(oldest):

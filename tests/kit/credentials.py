@@ -31,6 +31,7 @@ IN_EVERY_FIELD = {
     "graphPrefix.validationEmbeddings": {"graphPrefix": _TABLE | {"validationEmbeddings": _URI}},
     "graphPrefix.initFrom": {"graphPrefix": _TABLE | {"initFrom": _URI}},
     "data.train": {"data": {"train": [_URI]}},
+    "data.sources.uri": {"data": {"train": [], "sources": [{"uri": "/a.csv"}, {"uri": _URI}]}},
     "data.validation": {"data": {"validation": [_URI]}},
     "checkpoint.resumeFrom": {"checkpoint": {"resumeFrom": _URI}},
     "output.uri": {"output": {"uri": _URI}},

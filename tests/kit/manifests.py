@@ -20,6 +20,11 @@ def manifest(name="test", **sections):
     return {"apiVersion": "tunelet.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
 
 
+def mixed(*sources, **settings):
+    """Returns the section `data` of a job with these sources in place of `train`."""
+    return {"train": [], "sources": list(sources), **settings}
+
+
 def job_manifest(model, data, output, sections):
     """Returns a job manifest with these three URIs, unless `sections` names others."""
     spec = {"model": {"uri": str(model)}, "data": {"train": [str(data)]}, "output": {"uri": str(output)}}
@@ -61,6 +66,15 @@ def together(*names):
     return sections
 
 
+_SOURCE = {"uri": "s3://a/b.csv"}
+_FORMATS_WITH_OTHER_COLUMNS = (
+    ("messages", "prompt", "prompt, input, completion, text"),
+    ("sharegpt", "text", "prompt, input, completion, text"),
+    ("alpaca", "text", "messages, text"),
+    ("promptCompletion", "messages", "messages, text"),
+    ("text", "tools", "prompt, input, completion, system, messages, tools"),
+)
+
 # Sections that break one rule each, and what both `tunelet validate` and the API server then say.
 BROKEN_RULES = [
     ({"model": {"uri": "gs://bucket/model"}}, "uri must be hf://, s3://, pvc:// or a path"),
@@ -74,12 +88,22 @@ BROKEN_RULES = [
     ({"data": {"columns": {"text": "a", "system": "b"}}}, "text goes with no other column"),
     *(
         ({"data": {"format": name, "columns": {column: 0}}}, f"format {name} has no such column as {columns}")
-        for name, column, columns in (
-            ("messages", "prompt", "prompt, input, completion, text"),
-            ("sharegpt", "text", "prompt, input, completion, text"),
-            ("alpaca", "text", "messages, text"),
-            ("promptCompletion", "messages", "messages, text"),
-            ("text", "tools", "prompt, input, completion, system, messages, tools"),
+        for name, column, columns in _FORMATS_WITH_OTHER_COLUMNS
+    ),
+    ({"data": {"train": []}}, "set exactly one of train, sources"),
+    ({"data": {"sources": [_SOURCE]}}, "set exactly one of train, sources"),
+    ({"data": mixed(_SOURCE, {"uri": "gs://a/b.csv"})}, "uri must be hf://, s3://, pvc:// or a path"),
+    ({"data": mixed(_SOURCE | {"columns": {"text": "a", "system": "b"}})}, "text goes with no other column"),
+    *(
+        (
+            {"data": data},
+            f"in sources, format {name} has no such column as {columns}; "
+            "a source without its own format or columns has those of data",
+        )
+        for name, column, columns in _FORMATS_WITH_OTHER_COLUMNS
+        for data in (
+            mixed(_SOURCE | {"format": name}, columns={column: 0}),
+            mixed(_SOURCE | {"columns": {column: 0}}, format=name),
         )
     ),
     (

@@ -1,9 +1,11 @@
-"""Turns conversations into examples: tokenized, truncated or dropped, and counted."""
+"""Turns conversations into examples: tokenized, truncated, dropped or skipped, and counted."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts
@@ -14,11 +16,15 @@ from tunelet_data.formats.turns import BadRow, Conversation
 from tunelet_data.readers.graph import EmbeddingTable
 from tunelet_data.readers.values import data_error
 
+_MAX_SKIPPED_PERCENT = 5
+_NAMED_BAD_ROWS = 3
+
 
 class Preparation:
     """Yields the examples in file order. Its counts, lengths and notices are complete once it has been iterated.
 
     `positions` is the size of the model's table of position embeddings, if it has one. It caps `data.maxLength`.
+    `name` says in messages whose rows these are.
     """
 
     def __init__(
@@ -28,11 +34,13 @@ class Preparation:
         data: Data,
         table: EmbeddingTable | None = None,
         positions: int | None = None,
+        name: str = "data.train",
     ) -> None:
         self._conversations = conversations
         self._encoder = encoder
-        self._data = data
+        self.data = data
         self.table = table
+        self.name = name
 
         self._limit = data.max_length
         self._limit_name = "data.maxLength"
@@ -43,6 +51,10 @@ class Preparation:
                 self._limit_name = "the model's positions"
 
         self.counts = DataCounts(rows=0, examples=0, truncated=0, dropped=0)
+        self.tokens = 0
+        self.trained_tokens = 0
+        self.bad_rows: list[str] = []
+        """The location and the fault of each of the first rows that were skipped."""
         self.lengths: Counter[int] = Counter()
         """How many rows have each length in tokens, before truncation."""
         self.notices: dict[str, None] = {}
@@ -51,47 +63,83 @@ class Preparation:
         self._shortest_partial = math.inf
 
     def __iter__(self) -> Iterator[Example]:
+        return (example for _, example in self.with_rows())
+
+    def with_rows(self) -> Iterator[tuple[Conversation, Example]]:
+        """Yields each example after the conversation that it was made from."""
         for conversation in self._conversations:
+            self.counts.rows += 1
             if isinstance(conversation, BadRow):
-                raise conversation.error
-            untruncated = self._encoder.encode(conversation)
+                self._skip(conversation.error)
+                continue
+            try:
+                untruncated = self._encode(conversation)
+            except JobError as error:
+                self._skip(error)
+                continue
+
             length = untruncated.longest
             if untruncated.is_partial:
                 self._shortest_partial = min(self._shortest_partial, length)
             overlong = length > self._limit
-            if overlong and self._data.overlong == "fail":
+            if overlong and self.data.overlong == "fail":
                 problem = f"{self.describe_length(length)} tokens, more than {self._limit_name} ({self._limit})"
                 raise data_error(conversation.location, problem)
             self._record_row(conversation, length)
 
-            prefix = None
-            if self.table and conversation.graph_id is not None:
-                prefix = self.table.vector(conversation.graph_id, conversation.location)
-            example = replace(untruncated.truncated(self._limit), prefix=prefix)
-            if (overlong and self._data.overlong == "drop") or not example.loss_mask.any():
+            example = untruncated.truncated(self._limit)
+            if (overlong and self.data.overlong == "drop") or not example.loss_mask.any():
                 self.counts.dropped += 1
                 continue
             self.counts.examples += 1
             if overlong:
                 self.counts.truncated += 1
-            yield example
+            self.tokens += len(example)
+            self.trained_tokens += int(np.count_nonzero(example.loss_mask))
+            yield conversation, example
 
+        if 100 * self._skipped > _MAX_SKIPPED_PERCENT * self.counts.rows:
+            raise self._too_many_bad_rows_error()
         if not self.counts.examples:
             raise self._no_examples_error()
+
+    def _encode(self, conversation: Conversation) -> Example:
+        example = self._encoder.encode(conversation)
+        if self.table and conversation.graph_id is not None:
+            return replace(example, prefix=self.table.vector(conversation.graph_id, conversation.location))
+        return example
+
+    @property
+    def _skipped(self) -> int:
+        return self.counts.skipped or 0
+
+    def _skip(self, error: JobError) -> None:
+        """Counts a bad row. Raises if the job skips none, or if the fault is not the row's, but the model's, say."""
+        if self.data.on_bad_row != "skip" or error.reason != Reason.DATA_INVALID:
+            raise error
+        self.counts.skipped = self._skipped + 1
+        if len(self.bad_rows) < _NAMED_BAD_ROWS:
+            self.bad_rows.append(str(error))
 
     def describe_length(self, length: int) -> str:
         """Returns one of `lengths` as text. The length of a row that was tokenized only in part is a lower bound."""
         return f"{length} or more" if length >= self._shortest_partial else str(length)
 
     def _record_row(self, conversation: Conversation, length: int) -> None:
-        self.counts.rows += 1
         self.lengths[length] += 1
         if not conversation.is_plain_text:
             self.has_dialogues = True
         for notice in (*conversation.notices, *self._encoder.notices(conversation)):
             self.notices[notice] = None
-        if length > self._limit and self._limit < self._data.max_length:
+        if length > self._limit and self._limit < self.data.max_length:
             self.notices[f"The model has positions for {self._limit} tokens, which caps data.maxLength"] = None
+
+    def _too_many_bad_rows_error(self) -> JobError:
+        return JobError(
+            Reason.DATA_INVALID,
+            f"{self._skipped} of the {self.counts.rows} rows of {self.name} are bad, and data.onBadRow skips at most "
+            f"{_MAX_SKIPPED_PERCENT}%. The first is {self.bad_rows[0]}",
+        )
 
     def _no_examples_error(self) -> JobError:
         if max(self.lengths) > self._limit:
@@ -100,4 +148,5 @@ class Preparation:
             condition = f"fits in {self._limit_name} ({self._limit} tokens; the rows have {shortest} to {longest})"
         else:
             condition = "is to be trained"
-        return JobError(Reason.DATA_INVALID, f"None of the {self.counts.rows} rows has an answer that {condition}")
+        cause = f"None of the {self.counts.rows} rows of {self.name} has an answer that {condition}"
+        return JobError(Reason.DATA_INVALID, cause)

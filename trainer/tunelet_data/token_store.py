@@ -6,6 +6,7 @@
 | `trained`  | bool    | `[total_tokens]`, the loss mask        |
 | `lengths`  | int64   | `[examples]`                           |
 | `longest`  | int64   | `[examples]`, of its sequences         |
+| `targets`  | int32   | `[examples]`, the sum of its loss mask |
 | `starts`   | int64   | where in `ids` `Example.starts` are    |
 | `prefixes` | float32 | `[examples, embedding_width]` or empty |
 """
@@ -16,15 +17,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts
 from tunelet_data.example import Example
+from tunelet_data.mixing import mix
 from tunelet_pod.workdir import WorkDir
 
 _IDS = "ids"
 _LOSS_MASK = "trained"
 _LENGTHS = "lengths"
 _LONGEST = "longest"
+_TARGETS = "targets"
 _STARTS = "starts"
 _PREFIXES = "prefixes"
 
@@ -37,6 +39,7 @@ def write_examples(examples: Iterable[Example], folder: Path) -> None:
         (folder / _LOSS_MASK).open("wb") as loss_mask,
         (folder / _LENGTHS).open("wb") as lengths,
         (folder / _LONGEST).open("wb") as longest,
+        (folder / _TARGETS).open("wb") as targets,
         (folder / _STARTS).open("wb") as starts,
         (folder / _PREFIXES).open("wb") as prefixes,
     ):
@@ -46,11 +49,17 @@ def write_examples(examples: Iterable[Example], folder: Path) -> None:
             loss_mask.write(example.loss_mask.tobytes())
             lengths.write(np.int64(len(example)).tobytes())
             longest.write(np.int64(example.longest).tobytes())
+            targets.write(np.int32(np.count_nonzero(example.loss_mask)).tobytes())
             for start in example.starts:
                 starts.write(np.int64(offset + start).tobytes())
             offset += len(example)
             if example.prefix is not None:
                 prefixes.write(example.prefix.tobytes())
+
+
+def trained_tokens(folder: Path) -> NDArray[np.int32]:
+    """Returns how many tokens count in the loss, for each example in `folder`, `[examples]`."""
+    return np.fromfile(folder / _TARGETS, dtype=np.int32)
 
 
 class Examples:
@@ -90,24 +99,18 @@ class Examples:
         return Example(self._ids[tokens], self._loss_mask[tokens], prefix, starts=starts)
 
 
-def held_out_count(examples: int, fraction: float) -> int:
-    """Returns the size of the validation split for `data.validationFraction`: at least one example, and never all."""
-    count = max(1, round(examples * fraction))
-    if count >= examples:
-        raise JobError(Reason.DATA_INVALID, f"data.validationFraction leaves none of {examples} examples to train on")
-    return count
-
-
 def open_examples(work: WorkDir, counts: DataCounts | None = None) -> tuple[Examples, Examples | None]:
     """Opens the training split and the validation split, if any. Pass `counts` before staging is complete."""
     spec = work.job.spec
     counts = counts or work.staged.data
-    if not spec.data.validation_fraction:
-        train = Examples(work.examples)
-        validation = Examples(work.validation) if spec.data.validation else None
-        return train, validation
-    total = counts.examples + (counts.validation_examples or 0)
-    order = np.random.RandomState(spec.training.seed).permutation(total)
-    train = Examples(work.examples, np.sort(order[: counts.examples]))
-    validation = Examples(work.examples, np.sort(order[counts.examples :]))
-    return train, validation
+    if counts.sources:
+        sizes = [source.usable for source in counts.sources]
+    elif spec.data.validation_fraction:
+        sizes = [counts.examples + (counts.validation_examples or 0)]
+    else:
+        sizes = [counts.examples]
+    mixed = mix(sizes, spec)
+    train = Examples(work.examples, mixed.train)
+    if spec.data.validation_fraction:
+        return train, Examples(work.examples, mixed.held_out)
+    return train, Examples(work.validation) if spec.data.validation else None

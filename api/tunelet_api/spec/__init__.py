@@ -1,7 +1,7 @@
 """The FineTuneJob, with one module per section. The CRD and docs/reference.md are generated from these models."""
 
 from tunelet_api.spec.checkpoint import Checkpoint
-from tunelet_api.spec.data import Columns, Data
+from tunelet_api.spec.data import Columns, Data, Source
 from tunelet_api.spec.evaluation import Evaluation
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.job import CLUSTER_RULES, GROUP, KIND, PLURAL, VERSION, FineTuneJob, Spec
@@ -34,6 +34,7 @@ __all__ = [
     "Quantization",
     "Resources",
     "Run",
+    "Source",
     "Spec",
     "Storage",
     "Training",

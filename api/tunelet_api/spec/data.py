@@ -1,17 +1,27 @@
 """`spec.data`: the examples, and how they are tokenized."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 from pydantic_core import to_jsonable_python
 
 from tunelet_api.schema import Rule, Section
-from tunelet_api.spec.values import INT32, Column, FreeForm, Uri, all_readable
+from tunelet_api.spec.values import INT32, Column, FreeForm, Name, Uri, all_readable, readable
 
 _TEMPLATES = ["auto", "chatml", "zephyr", "alpaca", "plain", "none"]
 _PROMPT_COMPLETION = ("prompt", "input", "completion")
 _MAX_ARGUMENT_CHARACTERS = 32768
+_NOT_IN_FORMAT = {
+    "messages": (*_PROMPT_COMPLETION, "text"),
+    "sharegpt": (*_PROMPT_COMPLETION, "text"),
+    "alpaca": ("messages", "text"),
+    "promptCompletion": ("messages", "text"),
+    "text": (*_PROMPT_COMPLETION, "system", "messages", "tools"),
+}
+
+_Format = Literal["auto", "messages", "sharegpt", "alpaca", "promptCompletion", "text"]
+_SystemPrompt = Annotated[str, Field(max_length=32768)]
 
 
 def _as_bounded_json(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +54,18 @@ def _format_lacks(name: str, *columns: str) -> Rule:
     )
 
 
+def _source_format_lacks(name: str, *columns: str) -> Rule:
+    """Returns the rule of `_format_lacks` for each source, with the format and the columns that apply to it."""
+    of_data = _format_lacks(name, *columns)
+    source_format = "(has(source.format) ? source.format : self.format)"
+    is_named = f"(has(source.columns) ? {_any_cel('source.columns', columns)} : {_any_cel('self.columns', columns)})"
+    return Rule(
+        f"!has(self.sources) || self.sources.all(source, {source_format} != '{name}' || !{is_named})",
+        lambda data: all(of_data.holds(data.for_source(source)) for source in data.sources or ()),
+        f"in sources, {of_data.message}; a source without its own format or columns has those of data",
+    )
+
+
 class Columns(Section):
     """Maps the columns of a file to the parts of an example."""
 
@@ -69,21 +91,49 @@ class Columns(Section):
     )
 
 
+class Source(Section):
+    """One dataset of a mix."""
+
+    uri: Uri
+    """A file or a folder, like an item of `train`."""
+    name: Name | None = None
+    """Its name in `tunelet preview`, in notices and in the model card. Default: `uri`."""
+    repeat: float = Field(1.0, gt=0, le=1000)
+    """How often an epoch visits its examples. 2.5 visits all twice, and half of them, drawn with `training.seed`, a
+    third time."""
+    format: _Format | None = None
+    """Format of its rows. Default: `data.format`."""
+    columns: Columns | None = None
+    """Its columns, which replace all of `data.columns`. Default: `data.columns`."""
+    system_prompt: _SystemPrompt | None = None
+    """System message for its rows that have none. An empty one adds none. Default: `data.systemPrompt`."""
+
+    rules = (readable("uri"),)
+
+    @property
+    def label(self) -> str:
+        """The name by which the user knows the source."""
+        return self.name or self.uri
+
+
 class Data(Section):
     """The training and validation data, its format and its chat template."""
 
-    train: list[Uri] = Field(min_length=1, max_length=256)
+    train: list[Uri] = Field([], max_length=256)
     """Files, or folders of files, in JSONL, JSON, CSV, TSV or Parquet, gzipped or not: `s3://bucket/key`,
     `hf://datasets/owner/name/path`, `pvc://claim/path` or a path."""
+    sources: Annotated[list[Source], Field(min_length=1, max_length=64)] | None = None
+    """Instead of `train`: datasets that are shuffled together, each read in its own way and repeated."""
     validation: list[Uri] = Field([], max_length=256)
     """Files or folders, read like `train`, on which the job is evaluated."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`."""
-    format: Literal["auto", "messages", "sharegpt", "alpaca", "promptCompletion", "text"] = "auto"
+    """Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. It is taken
+    from each source, before `repeat`."""
+    format: _Format = "auto"
     """Format of a row. `auto` detects it from the row's columns."""
     columns: Columns = Columns()
     """The column for each part of an example: names or, for a table without a header, numbers from 0."""
-    system_prompt: Annotated[str, Field(max_length=32768)] | None = None
+    system_prompt: _SystemPrompt | None = None
     """System message for the rows that have none."""
     chat_template: Annotated[str, Field(max_length=65536)] = "auto"
     """`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain`
@@ -97,12 +147,20 @@ class Data(Section):
     """Maximum sequence length of an example, in tokens."""
     overlong: Literal["truncate", "drop", "fail"] = "truncate"
     """What happens to a longer example. Truncated and dropped rows are counted in `status.data`."""
+    on_bad_row: Literal["fail", "skip"] | None = None
+    """What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows,
+    and still fails if they are over 5% of `train`, of a source or of `validation`. Default: `fail`."""
     packing: bool = True
     """Pack examples into micro-batches without padding. It changes the speed, not the result."""
     shuffle: bool = True
     """Visit the examples in a new seeded order each epoch, instead of file order."""
 
     rules = (
+        Rule(
+            "(size(self.train) > 0) != has(self.sources)",
+            lambda data: bool(data.train) != bool(data.sources),
+            "set exactly one of train, sources",
+        ),
         all_readable("train"),
         all_readable("validation"),
         Rule(
@@ -110,9 +168,8 @@ class Data(Section):
             lambda data: not (data.validation and data.validation_fraction),
             "set at most one of validation, validationFraction",
         ),
-        *(_format_lacks(name, *_PROMPT_COMPLETION, "text") for name in ("messages", "sharegpt")),
-        *(_format_lacks(name, "messages", "text") for name in ("alpaca", "promptCompletion")),
-        _format_lacks("text", *_PROMPT_COMPLETION, "system", "messages", "tools"),
+        *(_format_lacks(name, *columns) for name, columns in _NOT_IN_FORMAT.items()),
+        *(_source_format_lacks(name, *columns) for name, columns in _NOT_IN_FORMAT.items()),
         Rule(
             f"self.chatTemplate in {json.dumps(_TEMPLATES)} || self.chatTemplate.contains('{{{{')",
             lambda data: data.chat_template in _TEMPLATES or "{{" in data.chat_template,
@@ -124,3 +181,21 @@ class Data(Section):
     def is_validated(self) -> bool:
         """Whether the job has validation data."""
         return bool(self.validation or self.validation_fraction)
+
+    @property
+    def train_uris(self) -> list[str]:
+        """The URIs of all training data: those of `train`, or of the sources."""
+        return [source.uri for source in self.sources] if self.sources else self.train
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether the settings say that all training rows are plain text. With `format: auto`, only the rows tell."""
+        if self.sources:
+            return all(self.for_source(source).is_plain_text for source in self.sources)
+        return self.format == "text" or self.columns.text is not None
+
+    def for_source(self, source: Source) -> Self:
+        """Returns the settings of a job that trains on this source alone."""
+        own = {"format": source.format, "columns": source.columns, "system_prompt": source.system_prompt}
+        overrides = {field: value for field, value in own.items() if value is not None}
+        return self.model_copy(update={"train": [source.uri], "sources": None, **overrides})

@@ -128,12 +128,22 @@ class Spec(Section):
             spec["checkpoint"].setdefault("everySeconds", 300)
         if self.data.is_validated and self.evaluation.every_steps is None:
             spec["evaluation"].setdefault("perEpoch", 4)
+        if self.data.on_bad_row == "fail":  # Spelling out the default must not change the job's identity.
+            del spec["data"]["onBadRow"]
         if self.parallel.zero_stage:
             spec["parallel"].setdefault("deepspeed", {})
         quantization = spec["model"].get("quantization")
         if quantization and quantization["bits"] == 4:
             spec["model"]["quantization"] = {"type": "nf4", "doubleQuant": True, "storageDtype": "uint8"} | quantization
         return self.model_validate(spec)
+
+
+_IS_ABSOLUTE_CEL = "{0}.contains('://') || {0}.startsWith('/')"
+_MUST_BE_ABSOLUTE = "must begin with hf://, s3://, pvc:// or, for a path in the pod, /"
+
+
+def _is_absolute(uri: str) -> bool:
+    return "://" in uri or uri.startswith("/")
 
 
 def _absolute(*paths: str, lists: tuple[str, ...] = ()) -> Rule:
@@ -145,17 +155,16 @@ def _absolute(*paths: str, lists: tuple[str, ...] = ()) -> Rule:
         return [value] if isinstance(value, str) else value
 
     def cel(path: str) -> str:
-        test = "{0}.contains('://') || {0}.startsWith('/')"
         if path in lists:
-            return f"self.{path}.all(uri, {test.format('uri')})"
+            return f"self.{path}.all(uri, {_IS_ABSOLUTE_CEL.format('uri')})"
         section = path.split(".")[0]
-        return f"(!has(self.{section}) || !has(self.{path}) || {test.format(f'self.{path}')})"
+        return f"(!has(self.{section}) || !has(self.{path}) || {_IS_ABSOLUTE_CEL.format(f'self.{path}')})"
 
     named = (*paths, *lists)
     return Rule(
         " && ".join(map(cel, named)),
-        lambda spec: all("://" in uri or uri.startswith("/") for path in named for uri in uris(spec, path)),
-        f"on a cluster {' and '.join(named)} must begin with hf://, s3://, pvc:// or, for a path in the pod, /",
+        lambda spec: all(_is_absolute(uri) for path in named for uri in uris(spec, path)),
+        f"on a cluster {' and '.join(named)} {_MUST_BE_ABSOLUTE}",
     )
 
 
@@ -167,6 +176,11 @@ CLUSTER_RULES = (
     ),
     _absolute("model.uri", lists=("data.train",)),
     _absolute(lists=("data.validation",)),
+    Rule(
+        f"!has(self.data.sources) || self.data.sources.all(source, {_IS_ABSOLUTE_CEL.format('source.uri')})",
+        lambda spec: all(_is_absolute(source.uri) for source in spec.data.sources or ()),
+        f"on a cluster each uri of data.sources {_MUST_BE_ABSOLUTE}",
+    ),
     *(_absolute(path) for path in ("lora.initFrom", "model.cache", "checkpoint.resumeFrom")),
     *(_absolute(f"graphPrefix.{name}") for name in ("embeddings", "validationEmbeddings", "initFrom")),
 )

@@ -85,7 +85,8 @@ def _entries(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]
     if status.data:
         data = status.data
         counts = f"{data.examples:,} examples of {data.rows:,} rows"
-        yield "Data", f"{counts}; {data.truncated:,} truncated, {data.dropped:,} dropped"
+        skipped = f", {data.skipped:,} skipped" if data.skipped else ""
+        yield "Data", f"{counts}; {data.truncated:,} truncated, {data.dropped:,} dropped{skipped}"
     checkpointed = status.condition("Checkpointed")
     if checkpointed:
         yield "Checkpoint", checkpointed.message

@@ -5,11 +5,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tunelet_api.report import DataCounts
 from tunelet_api.spec import FineTuneJob, Spec
 from tunelet_api.spec.values import amount
 from tunelet_cli.local.run import placements
 from tunelet_cli.manifest import UserError
 from tunelet_data.sampler import step_examples, steps_per_epoch, total_steps
+from tunelet_data.shares import share_table
 from tunelet_data.token_store import Examples, open_examples
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.dataset import DatasetPipeline
@@ -80,16 +82,21 @@ def _verdict(plan: Plan) -> str:
     return f"It does not fit. {plan.shortfall()}.\nA process would fit, in {memory}, with:{settings}"
 
 
-def _lines(plan: Plan, examples: Examples) -> Iterator[str]:
+def _lines(plan: Plan, examples: Examples, counts: DataCounts) -> Iterator[str]:
     spec = plan.spec
     need = plan.need
     weights = plan.sizes.weights
     lengths = examples.lengths
+    longest = f"{examples.longest.max():,} at most"
+    if (examples.longest < lengths).any():
+        longest += " in one sequence"
     steps = total_steps(len(examples), spec.training)
     epochs = steps / steps_per_epoch(len(examples), spec.training)
     device = "GPU" if plan.node.device == "cuda" else "CPU"
     yield f"Model       {weights.total:,} parameters, {weights.trainable:,} of them trained"
-    yield f"Data        {len(lengths):,} examples; {lengths.mean():,.0f} tokens on average, {lengths.max():,} at most"
+    yield f"Data        {len(lengths):,} examples; {lengths.mean():,.0f} tokens on average, {longest}"
+    if spec.data.sources:
+        yield from (f"            {line}" for line in share_table(spec.data, counts))
     yield f"Steps       {steps:,}, of {spec.training.global_batch_size:,} examples; epochs: {epochs:.3g}"
     yield f"Tokens      {_total_tokens(examples, spec, steps):,}"
     yield f"Layout      {spec.parallel.name}, {spec.parallel.nodes} x {plan.node.processes} processes, on the {device}"
@@ -128,5 +135,5 @@ def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None)
         for notice in (*dataset.notices, *model_notices):
             logging.warning("%s", notice)
         train_examples, _ = open_examples(work, dataset.counts)
-        print(*_lines(plan, train_examples), sep="\n")
+        print(*_lines(plan, train_examples, dataset.counts), sep="\n")
     return 0 if node.fits(plan.need) else 1

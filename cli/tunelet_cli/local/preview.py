@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from tunelet_api.spec import Spec
+from tunelet_api.spec import Data, Spec
 from tunelet_cli import terminal
 from tunelet_cli.terminal import printable
 from tunelet_data.example import Example
 from tunelet_data.preparation import Preparation
+from tunelet_data.shares import share_table
 from tunelet_sidecar.stage.dataset import DatasetPipeline
 
 _DEFAULT_LIMIT = 5
@@ -24,7 +25,7 @@ _IGNORE_INDEX = -100
 
 
 def _marked(example: Example, tokenizer: Any) -> Text:
-    """Decodes an example, with the tokens that count in the loss in brackets."""
+    """Decodes a sequence, with the tokens that count in the loss in brackets."""
     text = Text()
     for trained, run in groupby(zip(example.ids, example.loss_mask, strict=True), key=lambda token: token[1]):
         part = printable(tokenizer.decode([token_id for token_id, _ in run]))
@@ -45,51 +46,61 @@ def _percentiles(preparation: Preparation) -> str:
     return ", ".join(parts)
 
 
-def _summary(preparation: Preparation, examples: Iterable[Example]) -> Iterator[str]:
-    """Consumes `examples`, which come from `preparation`, and yields the lines of their summary."""
-    tokens = 0
-    trained = 0
-    for example in examples:
-        tokens += len(example)
-        trained += int(example.loss_mask.sum())
-    counts = preparation.counts
-    yield f"{counts.rows} rows: {counts.examples} examples, {counts.truncated} truncated, {counts.dropped} dropped"
-    yield f"{tokens} tokens, {trained / tokens:.0%} of them trained"
-    yield f"Tokens in a row, before any cut: {_percentiles(preparation)}"
+def _summary(stream: Preparation) -> Iterator[str]:
+    """Yields the lines of the summary of a stream that has been read to its end."""
+    counts = stream.counts
+    line = f"{counts.rows} rows: {counts.examples} examples, {counts.truncated} truncated, {counts.dropped} dropped"
+    yield f"{line}, {counts.skipped} skipped" if counts.skipped else line
+    yield f"{stream.tokens} tokens, {stream.trained_tokens / stream.tokens:.0%} of them trained"
+    yield f"Tokens in a row, before any cut: {_percentiles(stream)}"
 
 
-def _printing(examples: Iterable[Example], limit: int, tokenizer: Any, console: Console) -> Iterator[Example]:
-    """Yields all the examples, and prints the first `limit` on the way."""
-    for number, example in enumerate(examples, 1):
-        if number <= limit:
-            console.rule(f"example {number}: {example.loss_mask.sum()} of {len(example)} tokens trained, in ⟦ ⟧")
-            console.print(_marked(example, tokenizer))
-        yield example
+def _print_example(example: Example, title: str, tokenizer: Any, console: Console) -> None:
+    sequences = example.sequences()
+    for number, sequence in enumerate(sequences, 1):
+        name = f"{title}, sequence {number} of {len(sequences)}" if len(sequences) > 1 else title
+        console.rule(f"{name}: {sequence.loss_mask.sum()} of {len(sequence)} tokens trained, in ⟦ ⟧")
+        console.print(_marked(sequence, tokenizer))
 
 
-def _print_json(examples: Iterable[Example]) -> None:
-    for example in examples:
-        labels = np.where(example.loss_mask, example.ids, _IGNORE_INDEX)
-        print(json.dumps({"inputIds": example.ids.tolist(), "labels": labels.tolist()}))
+def _print_text(pipeline: DatasetPipeline, data: Data, limit: int, scratch: Path) -> list[str]:
+    """Prints the first examples of each source, then prepares all the data and summarizes it. Returns the notices."""
+    console = terminal.console(soft_wrap=True)
+    for stream in pipeline.train_streams():
+        if data.sources:
+            console.print(printable(stream.name), style="bold")
+        for number, example in enumerate(islice(stream, limit), 1):
+            _print_example(example, f"example {number}", pipeline.tokenizer, console)
+
+    dataset = pipeline.write_to(scratch / "examples", scratch / "validation")
+    for stream in dataset.streams:
+        console.rule(printable(stream.name))
+        console.print("\n".join(_summary(stream)))
+    if data.sources:
+        console.rule("data.sources")
+        console.print("\n".join(share_table(data, dataset.counts)))
+    return dataset.notices
+
+
+def _print_json(pipeline: DatasetPipeline, data: Data, limit: int | None) -> list[str]:
+    """Prints a line for each sequence of the first examples of each source. Returns the notices."""
+    streams = pipeline.train_streams()
+    for number, stream in enumerate(streams):
+        origin = {"source": data.sources[number].label} if data.sources else {}
+        for example in islice(stream, limit):
+            for sequence in example.sequences():
+                labels = np.where(sequence.loss_mask, sequence.ids, _IGNORE_INDEX)
+                print(json.dumps(origin | {"inputIds": sequence.ids.tolist(), "labels": labels.tolist()}))
+    return pipeline.notices(streams, None)
 
 
 def show(spec: Spec, limit: int | None, as_json: bool) -> None:
-    """Prints the first `limit` training examples and a summary of all the data or, with `as_json`, only token ids."""
-    with tempfile.TemporaryDirectory(prefix="tunelet-") as downloads:
-        pipeline = DatasetPipeline(spec, Path(downloads))
-        train = pipeline.train_examples()
-        validation = None
+    """Prints the first `limit` examples of each source and a summary of all data or, with `as_json`, only token ids."""
+    with tempfile.TemporaryDirectory(prefix="tunelet-") as scratch:
+        pipeline = DatasetPipeline(spec, Path(scratch))
         if as_json:
-            _print_json(islice(train, limit))
+            notices = _print_json(pipeline, spec.data, limit)
         else:
-            console = terminal.console(soft_wrap=True)
-            examples = _printing(train, limit or _DEFAULT_LIMIT, pipeline.tokenizer, console)
-            summaries = {"data.train": list(_summary(train, examples))}
-            validation = pipeline.validation_examples()
-            if validation:
-                summaries["data.validation"] = list(_summary(validation, validation))
-            for title, lines in summaries.items():
-                console.rule(title)
-                console.print("\n".join(lines))
-        for notice in pipeline.notices(train, validation):
+            notices = _print_text(pipeline, spec.data, limit or _DEFAULT_LIMIT, Path(scratch))
+        for notice in notices:
             logging.warning("%s", notice)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.kit import gang, reference, tiny
+from tests.kit import gang, mixes, reference, tiny
 from tests.kit.local import write_job
 from tests.kit.manifests import spec_of
 from tunelet_api.spec.values import amount
@@ -45,6 +45,15 @@ def test_steps_tokens_and_parameters_are_those_of_a_plain_loop(plan, tiny_model)
     assert code == 0
     assert re.findall(r"(?:Steps|Tokens) +([\d,]*\d)", text) == ["5", f"{tokens:,}"]
     assert f"{total:,} parameters, {trained:,} of them trained" in text
+
+
+def test_the_steps_and_tokens_of_a_mix_count_its_repeats(plan, tiny_model, tmp_path):
+    data = mixes.three_sources(tmp_path, repeats=(2, 3, 1))
+    _, text = plan(tiny_model, data=data, training={"epochs": 1, "globalBatchSize": 4})
+    chats = mixes.chats("chats") * 2 + mixes.chats("tickets") * 3 + mixes.chats("tasks")
+    tokens = sum(map(len, tiny.tokenizer().apply_chat_template(chats).input_ids))
+    assert re.findall(r"(?:Steps|Tokens) +([\d,]*\d)", text) == ["9", f"{tokens:,}"]
+    assert re.search(r"tickets +4 +3 +12 +35\.3%", text)
 
 
 @pytest.mark.parametrize(

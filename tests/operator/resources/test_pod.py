@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.kit.manifests import spec_of
+from tests.kit.manifests import mixed, spec_of
 from tests.kit.parts import CHECKOUT
 from tests.operator.resources.built_pod import environment, pod_of
 from tunelet_api.placement import Placement, variable
@@ -52,6 +52,16 @@ def test_each_container_mounts_only_the_claims_that_it_needs():
     }
     assert "fsGroup" in pod["spec"]["securityContext"]
     assert "fsGroup" not in pod_of(data=sections["data"])[0]["spec"]["securityContext"]
+
+
+def test_the_claims_of_sources_are_mounted_like_those_of_train():
+    uris = ["pvc://chats/a.jsonl", "s3://bucket/b.csv", "pvc://tickets/c.csv"]
+    pod, containers = pod_of(data=mixed(*({"uri": uri} for uri in uris)))
+    expected_pod, expected_containers = pod_of(data={"train": uris})
+    claims = [volume["persistentVolumeClaim"] for volume in pod["spec"]["volumes"] if "persistentVolumeClaim" in volume]
+    assert [claim["claimName"] for claim in claims] == ["chats", "tickets"]
+    assert pod["spec"]["volumes"] == expected_pod["spec"]["volumes"]
+    assert containers == expected_containers
 
 
 @pytest.mark.parametrize("uri", ["pvc://", "pvc://Data/a", "pvc://$(HOME)/a", "pvc://data/../../work"])

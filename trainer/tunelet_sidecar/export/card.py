@@ -4,8 +4,10 @@ Text from the user appears only inside code blocks, as one-line literals, so tha
 """
 
 import json
+import textwrap
 
 from tunelet_api.spec import FineTuneJob, Spec
+from tunelet_data.shares import share_table
 from tunelet_pod.workdir import Staged
 from tunelet_sidecar.export.card_usage import usage_sections
 from tunelet_sidecar.export.format import Format
@@ -32,6 +34,8 @@ def _training_section(spec: Spec, staged: Staged) -> str:
         always_shown |= {"lora.rank": spec.lora.rank, "lora.alpha": spec.lora.alpha}
     settings = dict(sorted((always_shown | provenance.settings).items()))
     del settings["model.uri"]
+    if spec.data.sources:
+        del settings["data.train"]
     facts = "\n".join(f"{key}: {json.dumps(value)}" for key, value in (inputs | settings).items() if value is not None)
     return f"""\
 ## Training
@@ -45,6 +49,12 @@ def _training_section(spec: Spec, staged: Staged) -> str:
 Other settings are at their defaults. `job.yaml` holds them all, `metrics.jsonl` every step's figures, and
 `manifest.json` every file's checksum.
 """
+
+
+def _sources_section(spec: Spec, staged: Staged) -> str:
+    # The code block is an indented one, which no backticks in a source's name can end.
+    table = textwrap.indent("\n".join(share_table(spec.data, staged.data)), "    ")
+    return f"## Data\n\nThe sources were mixed in these shares:\n\n{table}\n"
 
 
 def _front_matter(staged: Staged, is_adapter: bool, is_loadable: bool) -> str:
@@ -63,9 +73,10 @@ def _summary(description: str, spec: Spec, staged: Staged, step: int) -> str:
     counts = staged.data
     if spec.graph_prefix:
         description += " with a graph prefix"
+    skipped = f", {counts.skipped} skipped as bad" if counts.skipped else ""
     summary = (
         f"{description}, trained with Tunelet for {step} of {staged.total_steps} steps on {counts.examples} examples\n"
-        f"({counts.rows} rows read, {counts.truncated} truncated, {counts.dropped} dropped)."
+        f"({counts.rows} rows read, {counts.truncated} truncated, {counts.dropped} dropped{skipped})."
     )
     if counts.validation_examples:
         summary += f" It was evaluated on {counts.validation_examples} more."
@@ -99,5 +110,7 @@ def model_card(
     ]
     if is_loadable:
         sections.append(usage_sections(name, spec, staged, is_adapter, dtype))
+    if staged.data.sources:
+        sections.append(_sources_section(spec, staged))
     sections.append(_training_section(spec, staged))
     return "\n".join(sections)

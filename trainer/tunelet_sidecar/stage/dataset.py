@@ -5,22 +5,29 @@
 3. Preflight: `preflight.preflight` validates the job against that dataset and the model. Only this step needs torch.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.report import DataCounts
-from tunelet_api.spec import Spec
+from tunelet_api.report import DataCounts, SourceCounts
+from tunelet_api.spec import Data, Spec
 from tunelet_api.stored import Provenance
 from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
+from tunelet_data.example import Example
 from tunelet_data.formats.conversations import read_conversations
+from tunelet_data.mixing import Mix, mix
+from tunelet_data.overlap import open_row_index
 from tunelet_data.preparation import Preparation
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.graph import EmbeddingTable
-from tunelet_data.token_store import held_out_count, write_examples
+from tunelet_data.token_store import trained_tokens, write_examples
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.model_files import ModelSource, fetch_model
@@ -42,6 +49,8 @@ class PreparedDataset:
     stop_text: str
     other_stop_tokens: list[int]
     notices: list[str]
+    streams: Sequence[Preparation]
+    """The streams that were written, with their own counts: those of the training data, then of `data.validation`."""
 
     @property
     def digest(self) -> str:
@@ -79,56 +88,120 @@ class DatasetPipeline:
         self._max_positions = position_limit(self.model.folder)
         self._encoder = ChatEncoder(self.tokenizer, spec.data, self.started_on)
 
-    def _examples(self, files: Sequence[DataFile], table_file: DataFile | None) -> Preparation:
-        data = self._spec.data
+    def _examples(self, name: str, files: Sequence[DataFile], data: Data, table: EmbeddingTable | None) -> Preparation:
         graph_prefix = self._spec.graph_prefix
         conversations = read_conversations(files, data, graph_prefix.id_column if graph_prefix else None)
-        table = EmbeddingTable(table_file) if table_file else None
-        return Preparation(conversations, self._encoder, data, table, self._max_positions)
+        return Preparation(conversations, self._encoder, data, table, self._max_positions, name)
 
-    def train_examples(self) -> Preparation:
-        """Returns a stream of the examples of `data.train`, which tokenizes as it is iterated."""
-        return self._examples(self.inputs.train, self.inputs.table)
+    def train_streams(self) -> list[Preparation]:
+        """Returns a stream of examples for each source, or one for `data.train`. It tokenizes as it is iterated."""
+        data = self._spec.data
+        table = EmbeddingTable(self.inputs.table) if self.inputs.table else None
+        if not data.sources:
+            return [self._examples("data.train", self.inputs.train, data, table)]
+        return [
+            self._examples(f"source {source.label}", files, data.for_source(source), table)
+            for source, files in zip(data.sources, self.inputs.sources, strict=True)
+        ]
+
+    def train_examples(self) -> Iterator[Example]:
+        """Streams the examples of all training data in file order, each once."""
+        return chain.from_iterable(self.train_streams())
 
     def validation_examples(self) -> Preparation | None:
         """Returns a stream of the examples of `data.validation`, if the job has any."""
         if not self.inputs.validation:
             return None
-        return self._examples(self.inputs.validation, self.inputs.validation_table or self.inputs.table)
+        table_file = self.inputs.validation_table or self.inputs.table
+        table = EmbeddingTable(table_file) if table_file else None
+        return self._examples("data.validation", self.inputs.validation, self._spec.data, table)
 
-    def notices(self, train: Preparation, validation: Preparation | None) -> list[str]:
+    def notices(self, train: Sequence[Preparation], validation: Preparation | None) -> list[str]:
         """Returns the notices about the input files, and about the rows that the streams have read so far."""
-        of_rows = train.notices | validation.notices if validation else train.notices
-        return [*self.inputs.notices(self._spec), *of_rows]
+        streams = [*train, validation] if validation else train
+        return [*_skipped_notices(streams), *self.inputs.notices(self._spec), *_row_notices(streams, len(train) > 1)]
 
     def write(self, work: WorkDir) -> PreparedDataset:
         """Tokenizes all examples into the work directory."""
-        train = self.train_examples()
+        return self.write_to(work.examples, work.validation)
+
+    def write_to(self, train_folder: Path, validation_folder: Path) -> PreparedDataset:
+        """Tokenizes the sources, one after the other, into `train_folder`, and `data.validation` into the other."""
+        train = self.train_streams()
         validation = self.validation_examples()
+        table = train[0].table
         if validation:
-            _check_table_widths(train.table, validation.table)
-        write_examples(train, work.examples)
-        counts = train.counts
-        if validation:
-            write_examples(validation, work.validation)
-            counts.validation_examples = validation.counts.examples
-            counts.rows += validation.counts.rows
-            counts.truncated += validation.counts.truncated
-            counts.dropped += validation.counts.dropped
-        elif self._spec.data.validation_fraction:
-            counts.validation_examples = held_out_count(counts.examples, self._spec.data.validation_fraction)
-            counts.examples -= counts.validation_examples
+            _check_table_widths(table, validation.table)
+
+        with open_row_index(train_folder.parent) as index:
+            examples_of = index.record if self._spec.data.is_validated else iter
+            write_examples(chain.from_iterable(map(examples_of, train)), train_folder)
+            mixed = mix([stream.counts.examples for stream in train], self._spec)
+            evaluated = mixed.held_out
+            if validation:
+                first = len(index)
+                write_examples(index.record(validation), validation_folder)
+                evaluated = np.arange(first, len(index))
+            overlap_notices = index.overlap_notices(mixed.train, evaluated)
+
+        streams = [*train, validation] if validation else train
+        counts = DataCounts(
+            rows=sum(stream.counts.rows for stream in streams),
+            examples=len(mixed.train),
+            truncated=sum(stream.counts.truncated for stream in streams),
+            dropped=sum(stream.counts.dropped for stream in streams),
+            validation_examples=len(evaluated) or None,
+        )
+        if self._spec.data.on_bad_row == "skip":
+            counts.skipped = sum(stream.counts.skipped or 0 for stream in streams)
+        if self._spec.data.sources:
+            counts.sources = _source_counts(train, mixed, train_folder)
+        has_dialogues = any(stream.has_dialogues for stream in train)
         return PreparedDataset(
             inputs=self.inputs,
             model=self.model,
             counts=counts,
-            prefix_width=train.table.width if train.table else None,
-            has_dialogues=train.has_dialogues,
-            stop_token=self._encoder.stop_token if train.has_dialogues else self.tokenizer.eos_token_id,
+            prefix_width=table.width if table else None,
+            has_dialogues=has_dialogues,
+            stop_token=self._encoder.stop_token if has_dialogues else self.tokenizer.eos_token_id,
             stop_text=self._encoder.stop_text,
-            other_stop_tokens=self._encoder.other_stop_tokens if train.has_dialogues else [],
-            notices=self.notices(train, validation),
+            other_stop_tokens=self._encoder.other_stop_tokens if has_dialogues else [],
+            notices=[*overlap_notices, *self.notices(train, validation)],
+            streams=streams,
         )
+
+
+def _source_counts(train: Sequence[Preparation], mixed: Mix, folder: Path) -> list[SourceCounts]:
+    tokens = trained_tokens(folder)
+    return [
+        SourceCounts(
+            rows=stream.counts.rows,
+            usable=stream.counts.examples,
+            examples=len(indices),
+            trained_tokens=int(tokens[indices].sum()),
+        )
+        for stream, indices in zip(train, mixed.by_source(), strict=True)
+    ]
+
+
+def _skipped_notices(streams: Sequence[Preparation]) -> list[str]:
+    """Returns one notice with the number of all skipped rows, which names the first ones of each stream."""
+    skipped = sum(stream.counts.skipped or 0 for stream in streams)
+    if not skipped:
+        return []
+    rows = sum(stream.counts.rows for stream in streams)
+    named = [bad_row for stream in streams for bad_row in stream.bad_rows]
+    return [f"Skipped {skipped} of {rows} rows as bad, first {'; then '.join(named)}"]
+
+
+def _row_notices(streams: Sequence[Preparation], is_mixed: bool) -> Iterator[str]:
+    """Yields each of the streams' notices once. In a mix, it says which of them a notice is about, unless it is all."""
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for stream in streams:
+        for notice in stream.notices:
+            names[notice].append(stream.name)
+    for notice, where in names.items():
+        yield f"{notice} (in {', '.join(where)})" if is_mixed and len(where) < len(streams) else notice
 
 
 def _check_table_widths(train: EmbeddingTable | None, validation: EmbeddingTable | None) -> None:

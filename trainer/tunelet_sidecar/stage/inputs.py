@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 from tunelet_api import identity
@@ -35,6 +35,8 @@ class Inputs:
     """The commit of each Hub repository among them."""
     skipped: list[str] = field(default_factory=list)
     """Notices about the files of data folders that are not read."""
+    sources: list[list[DataFile]] = field(default_factory=list)
+    """The files of `train`, grouped by the item of `data.sources` that they belong to."""
 
     def files(self) -> list[DataFile]:
         """Returns all the files, in the order that `digest` depends on."""
@@ -47,16 +49,21 @@ class Inputs:
 
     @cached_property
     def _digest(self) -> str:
-        return identity.digest([sha256_of(file.path) for file in self.files()])
+        checksums = [sha256_of(file.path) for file in self.files()]
+        if not self.sources:
+            return identity.digest(checksums)
+        # A file that moves to the next source keeps its place among the checksums, but is repeated differently.
+        return identity.digest({"files": checksums, "sources": [len(files) for files in self.sources]})
 
     def notices(self, spec: Spec) -> Iterator[str]:
         """Yields notices about skipped files, and about a test or validation split in a folder of training data."""
         yield from self.skipped
-        for uri, file in product(spec.data.train, self.train):
+        field_name = "data.sources" if self.sources else "data.train"
+        for uri, file in product(spec.data.train_uris, self.train):
             folder = f"{uri.rstrip('/')}/"
             name = file.name.removeprefix(folder)
             if file.name.startswith(folder) and _HELD_OUT.search(name):
-                yield f"data.train includes {name}, whose name suggests held-out data"
+                yield f"{field_name} includes {name}, whose name suggests held-out data"
                 return
 
 
@@ -64,7 +71,8 @@ def fetch_inputs(spec: Spec, downloads: Path, pinned: Mapping[str, str] | None =
     """Finds or downloads all of a job's input files. `pinned` is the `commits` of an earlier call."""
     fetcher = Fetcher(spec, downloads, dict(pinned or {}))
     graph_prefix = spec.graph_prefix
-    train = fetcher.data(spec.data.train)
+    sources = [fetcher.data([source.uri]) for source in spec.data.sources or ()]
+    train = list(chain.from_iterable(sources)) if sources else fetcher.data(spec.data.train)
     validation = fetcher.data(spec.data.validation)
     table = None
     if graph_prefix:
@@ -79,4 +87,14 @@ def fetch_inputs(spec: Spec, downloads: Path, pinned: Mapping[str, str] | None =
     projection = None
     if graph_prefix and graph_prefix.init_from:
         projection = fetcher.file(graph_prefix.init_from, Reason.ADAPTER_INVALID, PROJECTION_FILE)
-    return Inputs(train, validation, table, validation_table, adapter, projection, fetcher.commits, fetcher.notices)
+    return Inputs(
+        train=train,
+        validation=validation,
+        table=table,
+        validation_table=validation_table,
+        adapter=adapter,
+        projection=projection,
+        commits=fetcher.commits,
+        skipped=fetcher.notices,
+        sources=sources,
+    )

@@ -81,7 +81,7 @@ def _changed(spec: Spec, changes: Changes) -> Spec | None:
 
 
 class Plan:
-    """A job's memory on a node, estimated from its first steps and its longest example."""
+    """A job's memory on a node, estimated from its first steps and its longest sequence."""
 
     def __init__(self, spec: Spec, sizes: Sizes, examples: Examples, node: Node) -> None:
         self.spec = spec
@@ -89,10 +89,10 @@ class Plan:
         self.node = node
         count = min(total_steps(len(examples), spec.training), 1 + _SAMPLED_EXAMPLES // spec.training.global_batch_size)
         indices = [step_examples(step, len(examples), spec) for step in range(1, count + 1)]
-        indices.append([int(examples.lengths.argmax())])
-        batches = [[examples[index] for index in batch] for batch in indices]
+        indices.append([int(examples.longest.argmax())])
+        batches = [[sequence for index in batch for sequence in examples[index].sequences()] for batch in indices]
         self._steps: list[Step] = [[(len(e), int(e.loss_mask.sum())) for e in batch] for batch in batches]
-        inputs = [example.ids[:-2] for batch in batches for example in batch]
+        inputs = [sequence.ids[:-2] for batch in batches for sequence in batch]
         # What the first and the last in sorted order have in common, all have.
         self._shared = common_length(min(inputs, key=np.ndarray.tobytes), max(inputs, key=np.ndarray.tobytes))
         self.need = self._need(spec)

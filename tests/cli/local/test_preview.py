@@ -1,0 +1,46 @@
+"""`tunelet preview` of a mix. tests/cli/test_main.py starts the command itself."""
+
+import json
+import re
+
+import pytest
+
+from tests.kit import mixes, tiny
+from tests.kit.manifests import spec_of
+from tunelet_cli.local.preview import show
+
+
+@pytest.fixture
+def preview(tiny_model, capsys):
+    def preview(data, limit=None, as_json=False):
+        show(spec_of(model={"uri": str(tiny_model)}, data=data), limit, as_json)
+        return capsys.readouterr().out
+
+    return preview
+
+
+def test_a_mix_shows_examples_of_every_source_and_each_ones_shares(preview, tmp_path, caplog):
+    validation = mixes.write_pairs(tmp_path / "v.jsonl", mixes.pairs("tickets", 1))
+    repeats = (2, 3, 1)
+    shown = preview(mixes.three_sources(tmp_path, repeats, validation=[validation]), limit=1)
+
+    assert re.findall("⟦([a-z]+)", shown) == list(mixes.SIZES)
+    tokens = {}
+    for name, repeat in zip(mixes.SIZES, repeats, strict=True):
+        marked = tiny.tokenizer().apply_chat_template(mixes.chats(name), return_assistant_tokens_mask=True)
+        tokens[name] = repeat * sum(map(sum, marked.assistant_masks))
+    for (name, rows), repeat, line in zip(mixes.SIZES.items(), repeats, shown.splitlines()[-3:], strict=True):
+        token_share = tokens[name] / sum(tokens.values())
+        expected = f"{name} {rows} {repeat} {rows * repeat} {rows * repeat / 34:.1%} {tokens[name]} {token_share:.1%}"
+        assert line.split() == expected.split()
+    assert "1 of 1 validation rows are in the training data too" in caplog.text
+
+
+def test_json_has_each_row_once_with_its_source(preview, tmp_path):
+    lines = preview(mixes.three_sources(tmp_path, repeats=(2, 3, 0.5)), as_json=True).splitlines()
+    expected = [
+        (name, tiny.tokenizer().apply_chat_template(chat).input_ids)
+        for name in mixes.SIZES
+        for chat in mixes.chats(name)
+    ]
+    assert [(line["source"], line["inputIds"]) for line in map(json.loads, lines)] == expected
