@@ -35,6 +35,7 @@ _CHECKPOINT_FILES = (*_IN_BOTH, ".metadata", "__*.distcp")
 _EXPORT_FILES = (
     *(*_IN_BOTH, JOB_FILE, "README.md", "loss.svg", ADAPTER_WEIGHTS, PROJECTION_FILE, "model*.safetensors*"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    "*processor_config.json",
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "additional_chat_templates/*.jinja"),
 )
 

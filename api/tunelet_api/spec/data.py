@@ -76,7 +76,7 @@ class Columns(Section):
     completion: Column | None = None
     """Column of the answer to learn. Default: `completion`, or Alpaca's `output` or `response`."""
     system: Column | None = None
-    """Column of a row's system prompt. Default: `system`, where there is one."""
+    """Column of a row's system prompt. Default: `system` or `system_prompt`, where there is one."""
     messages: Column | None = None
     """Column of the conversation, a list of `role` and `content` or of `from` and `value`. Default: `messages`, or
     ShareGPT's `conversations`."""
@@ -95,7 +95,7 @@ class Source(Section):
     """One dataset of a mix."""
 
     uri: Uri
-    """A file or a folder, like an item of `train`."""
+    """A file, a folder or a glob, like an item of `train`."""
     name: Name | None = None
     """Its name in `tunelet preview`, in notices and in the model card. Default: `uri`."""
     repeat: float = Field(1.0, gt=0, le=1000)
@@ -120,8 +120,8 @@ class Data(Section):
     """The training and validation data, its format and its chat template."""
 
     train: list[Uri] = Field([], max_length=256)
-    """Files, or folders of files, in JSONL, JSON, CSV, TSV or Parquet, gzipped or not: `s3://bucket/key`,
-    `hf://datasets/owner/name/path`, `pvc://claim/path` or a path."""
+    """Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with
+    gzip or zstd: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path."""
     sources: Annotated[list[Source], Field(min_length=1, max_length=64)] | None = None
     """Instead of `train`: datasets that are shuffled together, each read in its own way and repeated."""
     validation: list[Uri] = Field([], max_length=256)

@@ -329,7 +329,7 @@ spec:
                 properties:
                   train:
                     default: []
-                    description: 'Files, or folders of files, in JSONL, JSON, CSV, TSV or Parquet, gzipped or not: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable.'
+                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable."
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -341,7 +341,7 @@ spec:
                       description: One dataset of a mix.
                       properties:
                         uri:
-                          description: A file or a folder, like an item of `train`.
+                          description: A file, a folder or a glob, like an item of `train`.
                           maxLength: 1024
                           minLength: 1
                           type: string
@@ -381,7 +381,7 @@ spec:
                               description: "Column of the answer to learn. Default: `completion`, or Alpaca's `output` or `response`."
                             system:
                               x-kubernetes-int-or-string: true
-                              description: "Column of a row's system prompt. Default: `system`, where there is one."
+                              description: "Column of a row's system prompt. Default: `system` or `system_prompt`, where there is one."
                             messages:
                               x-kubernetes-int-or-string: true
                               description: "Column of the conversation, a list of `role` and `content` or of `from` and `value`. Default: `messages`, or ShareGPT's `conversations`."
@@ -452,7 +452,7 @@ spec:
                         description: "Column of the answer to learn. Default: `completion`, or Alpaca's `output` or `response`."
                       system:
                         x-kubernetes-int-or-string: true
-                        description: "Column of a row's system prompt. Default: `system`, where there is one."
+                        description: "Column of a row's system prompt. Default: `system` or `system_prompt`, where there is one."
                       messages:
                         x-kubernetes-int-or-string: true
                         description: "Column of the conversation, a list of `role` and `content` or of `from` and `value`. Default: `messages`, or ShareGPT's `conversations`."
