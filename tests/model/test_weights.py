@@ -83,5 +83,5 @@ def test_fp8_weights_without_their_scales_are_refused(fp8, tmp_path):
     folder = shutil.copytree(fp8[0], tmp_path / "base")
     tensors = {name: tensor for name, tensor in tensors_of(folder).items() if "o_proj.weight_" not in name}
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(JobError, match=r"lacks .*o_proj\.weight_scale_inv"):
+    with pytest.raises(JobError, match=r"lacks the scales of .*o_proj\.weight"):
         load_train_model(folder)

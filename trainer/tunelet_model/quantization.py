@@ -72,6 +72,34 @@ class _FourBitMatmul(torch.autograd.Function):
         return None, grad_inputs.to(grad_output.dtype)
 
 
+class _DequantizingMatmul(torch.autograd.Function):
+    """Multiplies with a layer's dequantized weight, and dequantizes it again for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: nn.Module, inputs: Tensor) -> Tensor:
+        ctx.layer = layer
+        return inputs @ dequantized(layer).to(inputs.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, Tensor]:
+        return None, grad_output @ dequantized(ctx.layer).to(grad_output.dtype)
+
+
+def _stored_layer_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    outputs: Tensor = _DequantizingMatmul.apply(layer, inputs.to(dtype))
+    return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
+
+
+def patch_stored_layers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Makes the packed layers of a bitsandbytes release compute what they do in a layout that dequantizes them.
+
+    Their own forward pass has the release's compute dtype or, in 8 bits, depends on the rest of the batch.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes."):
+            patch_forward(module, partial(_stored_layer_forward, module, dtype))
+
+
 def quantize_block(block: nn.Module, pending: set[nn.Module], settings: Quantization, dtype: torch.dtype) -> None:
     """Replaces the block's layers that are in `pending` with quantized ones, and removes them from `pending`."""
     paths = [path for path, module in block.named_modules() if module in pending]

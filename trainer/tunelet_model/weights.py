@@ -1,7 +1,7 @@
 """Reads a model's weights one at a time, under the names and in the shapes that the model has in memory.
 
 On disk they may have other names, or be split into a tensor for each expert. transformers knows those conversions, but
-applies them only to a whole model.
+applies them only to a whole model. Quantized weights are dequantized first, one matrix at a time.
 """
 
 import hashlib
@@ -16,15 +16,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import inside_folder
 from tunelet_model.compat.transformers import match_stored_keys, optional_weight_patterns
+from tunelet_model.dequantization import stored_format, unsupported_variant
+from tunelet_model.quantized_formats import UnsupportedFormatError
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
-_FP8_SCALE = "_scale_inv"
 _ALL = slice(None)
+_RUNTIME_SCALE = re.compile(r"(activation|input|output|[qkv]|kv)(_global)?_(scale|zero_point)|weight_format")
 
 
 def missing_weights(model_name: str, names: Collection[str]) -> JobError:
@@ -42,21 +45,48 @@ class StoredWeights:
         """Raises a `JobError` if a weight is missing. `model` is on the meta device, and has no adapter yet."""
         self._model = model
         self._model_name = model_name
-        quantization = dict(getattr(model.config, "quantization_config", None) or {})
-        self._fp8_block_size = quantization.get("weight_block_size")
+        self._format = stored_format(model, model_name)
         try:
             self._files = _open_files(folder)
         except (OSError, KeyError, ValueError, SafetensorError) as error:
             raise JobError(Reason.MODEL_INVALID, f"{model_name} does not load: {error}") from error
         state = model.state_dict(keep_vars=True)
         self._shapes = {name: tensor.shape for name, tensor in state.items()}
-        keys = [key for key in self._files if not key.endswith(_FP8_SCALE)]
+        self._conv1d_weights = {f"{name}.weight" for name, m in model.named_modules() if isinstance(m, Conv1D)}
+        self._quantized = self._find_quantized()
+        parts = {key for keys in self._quantized.values() for key in keys.values()}
+        keys = (self._files.keys() - parts) | self._quantized.keys()
         self._sources, unused = match_stored_keys(model, keys, state)
-        self.unused = unused
-        """The keys that belong to no weight of the model."""
+        self.unused = self._without_quantization_state(unused)
+        """The keys that belong to no weight of the model. Of a quantized weight, it has one key and no scales."""
         self._untie_if_stored_apart(state)
         self._share_tied_sources(state)
         self._check_complete(state)
+
+    def _find_quantized(self) -> dict[str, dict[str, str]]:
+        """Returns the keys of each quantized weight's parts, by the key that the weight would have unquantized."""
+        try:
+            matches = [self._format.match(key, self._files) for key in self._files]
+        except UnsupportedFormatError as error:
+            raise unsupported_variant(self._model, self._model_name, error) from None
+        quantized = dict(match for match in matches if match)
+        missing = [key for keys in quantized.values() for key in keys.values() if key not in self._files]
+        if missing:
+            raise missing_weights(self._model_name, missing)
+        return quantized
+
+    def _without_quantization_state(self, unused: list[str]) -> list[str]:
+        """Drops what a quantized model stores for its own kernels, such as the scales of activations."""
+        if not self._quantized:
+            return unused
+        unused_keys = set(unused)
+        loaded_modules = {key.rpartition(".")[0] for key in self._quantized if key not in unused_keys}
+        kept = []
+        for key in unused:
+            module, _, attribute = key.rpartition(".")
+            if module not in loaded_modules and not _RUNTIME_SCALE.fullmatch(attribute):
+                kept.append(key)
+        return kept
 
     def _untie_if_stored_apart(self, state: dict[str, Tensor]) -> None:
         """Unties weights whose stored values differ, as transformers does, whatever config.json says.
@@ -72,6 +102,7 @@ class StoredWeights:
                 state[name] = torch.nn.Parameter(torch.empty_like(state[name]))
                 setattr(self._model.get_submodule(owner), attribute, state[name])
                 self._model.config.tie_word_embeddings = False
+                self._model.config.get_text_config().tie_word_embeddings = False
 
     def _digest(self, name: str, dtype: torch.dtype) -> bytes:
         """Hashes a weight, so that a model's two largest tensors are never in memory together."""
@@ -97,13 +128,22 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
+    def stored_key(self, name: str) -> str | None:
+        """Returns a weight's key, as it would be unquantized. A converted or merely tied weight has none of its own."""
+        source = self._sources.get(name)
+        if not source or source.converter or source.target != name:
+            return None
+        return source.keys[None][0]
+
     def read(self, name: str, dtype: torch.dtype, experts: slice = _ALL) -> Tensor:
         """Returns a weight on the CPU, or the slice `experts` of its first dimension without reading the rest."""
         source = self._sources[name]
         shape = self._shapes[name]
         if not source.converter:
             key = source.keys[None][0]
-            self._check_shape(name, self._files[key].get_slice(key).get_shape(), shape)
+            if key in self._quantized:
+                return self._read_quantized(name, key, dtype, experts)
+            self._check_shape(name, self._stored_shape(key), shape)
             return self._read_key(key, dtype, experts)
         read_key = partial(self._read_key, dtype=dtype, experts=_ALL)
         if source.stacks_experts:
@@ -116,20 +156,68 @@ class StoredWeights:
         self._check_shape(name, tensor.shape, shape)
         return tensor.contiguous() if experts == _ALL else tensor[experts].clone()
 
+    def read_unused(self, key: str, dtype: torch.dtype) -> Tensor:
+        """Returns a tensor of `unused`: in `dtype` if it is quantized, and otherwise as it is stored."""
+        if key in self._quantized:
+            return self._dequantize(key, dtype, _ALL)
+        return read_slice(self._files[key], key, _ALL)
+
     def _check_shape(self, name: str, found: Collection[int], expected: Collection[int]) -> None:
         if list(found) != list(expected):
             raise missing_weights(self._model_name, [name])
 
+    def _stored_shape(self, key: str) -> list[int]:
+        shape: list[int] = self._files[key].get_slice(key).get_shape()
+        return shape
+
+    def _read_quantized(self, name: str, key: str, dtype: torch.dtype, experts: slice) -> Tensor:
+        tensor = self._dequantize(key, dtype, experts)
+        if name in self._conv1d_weights and self._format.replaces_conv1d:
+            tensor = tensor.T.contiguous()
+        self._check_shape(name, tensor.shape, torch.empty(self._shapes[name], device="meta")[experts].shape)
+        return tensor
+
     def _read_key(self, key: str, dtype: torch.dtype, experts: slice) -> Tensor:
+        if key in self._quantized:
+            return self._dequantize(key, dtype, experts)
         tensor = read_slice(self._files[key], key, experts)
-        scale_key = key + _FP8_SCALE
-        if scale_key in self._files:
-            scales = read_slice(self._files[scale_key], scale_key, experts)
-            return _dequantize_fp8(tensor, scales, self._fp8_block_size).to(dtype)
-        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
-        if is_fp8:
-            raise missing_weights(self._model_name, [scale_key])
+        is_packed = tensor.element_size() == 1 and tensor.dtype != torch.bool
+        if is_packed and dtype.is_floating_point:
+            raise JobError(Reason.MODEL_INVALID, f"{self._model_name} lacks the scales of the quantized weight {key}")
         return tensor.to(dtype)
+
+    def _dequantize(self, key: str, dtype: torch.dtype, experts: slice) -> Tensor:
+        """Returns a matrix, or the slice `experts` of a stack. Only one matrix at a time is held in float32."""
+        values_key = next(iter(self._quantized[key].values()))
+        shape = self._stored_shape(values_key)
+        if len(shape) <= 2:
+            return self._dequantize_matrix(key, None)[experts].to(dtype).contiguous()
+        wanted = range(shape[0])[experts]
+        stack = torch.empty(0)
+        for index, expert in enumerate(wanted):
+            matrix = self._dequantize_matrix(key, expert)
+            if index == 0:
+                stack = torch.empty(len(wanted), *matrix.shape, dtype=dtype)
+            stack[index] = matrix
+        return stack
+
+    def _dequantize_matrix(self, key: str, expert: int | None) -> Tensor:
+        parts = {}
+        for role, part_key in self._quantized[key].items():
+            file = self._files[part_key]
+            if expert is None or self._stored_shape(part_key) in ([], [1]):  # A stack may have one scale for all.
+                parts[role] = read_slice(file, part_key, _ALL)
+            else:
+                parts[role] = read_slice(file, part_key, slice(expert, expert + 1))[0]
+        try:
+            return self._format.dequantize(key, parts)
+        except UnsupportedFormatError as error:
+            raise unsupported_variant(self._model, self._model_name, error) from None
+        except (IndexError, KeyError, RuntimeError, ValueError, ZeroDivisionError) as error:
+            if "can't allocate memory" in str(error):
+                raise
+            message = f"{self._model_name} does not load: the parts of the quantized weight {key} do not fit: {error}"
+            raise JobError(Reason.MODEL_INVALID, message) from error
 
 
 def read_slice(file: Any, key: str, first_dim: slice) -> Tensor:
@@ -145,12 +233,3 @@ def _open_files(folder: Path) -> dict[str, Any]:
         names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
     files: list[Any] = [safe_open(folder / inside_folder(name), "pt", backend="pread") for name in sorted(names)]
     return {key: file for file in files for key in file.offset_keys()}
-
-
-def _dequantize_fp8(values: Tensor, scales: Tensor, block_size: list[int] | None) -> Tensor:
-    """Returns float32 values. There is a scale for each block of a matrix, and the last blocks may be smaller."""
-    scales = scales.float()
-    if block_size:
-        scales = scales.repeat_interleave(block_size[0], -2).repeat_interleave(block_size[1], -1)
-        scales = scales[..., : values.shape[-2], : values.shape[-1]]
-    return values.float() * scales
