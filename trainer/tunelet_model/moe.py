@@ -1,10 +1,12 @@
 """The routed experts of a mixture-of-experts (MoE) model, computed where their weights are, with their LoRA updates.
 
-transformers keeps a layer's experts in two stacks, `gate_up_proj` and `down_proj`, each [experts, outputs, inputs].
+transformers keeps a layer's experts in two stacks, [experts, outputs, inputs], and declares how they differ from that:
+transposed, with biases, or without a gate.
 peft adapts a stack by adding the update to a copy of it in every pass, which costs that memory and, in bfloat16, rounds
 small updates away.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,9 +20,10 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_model.compat.torch import patch_forward
 from tunelet_model.compat.transformers import apply_gate, has_transposed_stacks, is_fused_experts
-from tunelet_model.grouped_matmul import GroupedMatmul, grouped_matmul
+from tunelet_model.grouped_matmul import GroupedMatmul, grouped_matmul, token_counts
 
 STACKS = ("gate_up_proj", "down_proj")
+_UNGATED_STACKS = ("up_proj", "down_proj")
 
 Compute = Callable[[Tensor, Tensor], Tensor]
 """Runs this rank's experts on tokens sorted by expert, [tokens, hidden], given each one's count, [local experts]."""
@@ -28,18 +31,47 @@ Dispatch = Callable[[Compute, Tensor, Tensor], Tensor]
 """Sends tokens to the rank that holds their expert, and returns the outputs. Its counts are [all experts]."""
 
 
+def _takes_scaled_tokens(module: nn.Module) -> bool:
+    """Returns whether these are experts that are not told the routing, as Llama 4's.
+
+    Their block gives every token to every expert, multiplied by its score, which is 0 for most. transformers declares
+    nothing about them. Their stacks are transposed.
+    """
+    if not all(isinstance(getattr(module, stack, None), nn.Parameter) for stack in STACKS):
+        return False
+    return list(inspect.signature(type(module).forward).parameters) == ["self", "hidden_states"]
+
+
 def fused_experts(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the modules that hold a layer's routed experts as stacks, by name."""
-    return {name: module for name, module in model.named_modules() if is_fused_experts(module)}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if is_fused_experts(module) or _takes_scaled_tokens(module)
+    }
+
+
+def stacks_of(experts: nn.Module) -> tuple[str, str]:
+    """Returns the names of the experts' two stacks, in the order in which they are applied."""
+    return STACKS if getattr(experts, "has_gate", True) else _UNGATED_STACKS
+
+
+def is_adapted_transposed(experts: nn.Module) -> bool:
+    """Returns whether peft adds `lora_B @ lora_A` to these experts' stacks transposed: it goes by what they declare."""
+    return is_fused_experts(experts) and has_transposed_stacks(experts)
+
+
+def _is_plain(experts: nn.Module) -> bool:
+    expected = set(stacks_of(experts))
+    if getattr(experts, "has_bias", False):
+        expected |= {f"{stack}_bias" for stack in expected}
+    found = {name.partition("_lora_")[0] for name, _ in experts.named_parameters()}
+    return found == expected and not getattr(experts, "has_post_expert_norm", False)
 
 
 def plain_experts(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns the fused experts that `patch_experts` can compute: the two stacks and no other parameter."""
-    return {
-        name: experts
-        for name, experts in fused_experts(model).items()
-        if dict(experts.named_parameters()).keys() == set(STACKS) and not has_transposed_stacks(experts)
-    }
+    """Returns the fused experts that `patch_experts` can compute: two stacks, their biases, and an activation."""
+    return {name: experts for name, experts in fused_experts(model).items() if _is_plain(experts)}
 
 
 def check_experts(model: PreTrainedModel, spec: Spec) -> None:
@@ -55,11 +87,11 @@ def check_experts(model: PreTrainedModel, spec: Spec) -> None:
         if is_set and not found:
             raise JobError(
                 Reason.INVALID_SPEC,
-                f"{field} needs routed experts like those of Mixtral, Qwen3-MoE, GraniteMoE or DeepSeek, and "
+                f"{field} needs routed experts that are two stacked projections around an activation, and "
                 f"{type(model).__name__} has {'another type' if fused_experts(model) else 'none'}",
             )
     for experts in found.values():
-        count = len(experts.get_parameter(STACKS[0]))
+        count = len(experts.get_parameter("down_proj"))
         if count % parallel.expert_parallel:
             raise JobError(
                 Reason.INVALID_SPEC,
@@ -67,30 +99,61 @@ def check_experts(model: PreTrainedModel, spec: Spec) -> None:
             )
 
 
+def _bias_of_tokens(bias: Tensor, ends: Tensor, tokens: int) -> Tensor:
+    """Repeats each expert's bias for its tokens: [experts, outputs] to [tokens, outputs]."""
+    if bias.requires_grad:  # Its gradient is a sum over thousands of tokens.
+        bias = bias.float()
+    return bias.repeat_interleave(token_counts(ends), dim=0, output_size=tokens)
+
+
+def _lora_update(experts: nn.Module, stack: str, matmul: GroupedMatmul, inputs: Tensor, ends: Tensor) -> Tensor:
+    first = getattr(experts, f"{stack}_lora_A")
+    second = getattr(experts, f"{stack}_lora_B")
+    if not is_fused_experts(experts):  # peft does not know that the stack is transposed, so `lora_B` meets the inputs.
+        first, second = second.mT.contiguous(), first.mT.contiguous()
+    rank_padding = -first.shape[1] % 8  # The kernel reads 16 bytes at a time.
+    low_rank = matmul(inputs, pad(first, (0, 0, 0, rank_padding)).to(inputs.dtype), ends)
+    return matmul(low_rank, pad(second, (0, rank_padding)).to(low_rank.dtype), ends)
+
+
 def _project(experts: nn.Module, stack: str, scales: dict[str, float], inputs: Tensor, ends: Tensor) -> Tensor:
-    """Applies one stack and its LoRA update: [tokens, inputs] to [tokens, outputs]."""
+    """Applies one stack, its bias and its LoRA update: [tokens, inputs] to [tokens, outputs]."""
     # The trainer's kernel probe may have set another function for all matmuls, or for those with the stacks alone.
     matmul: GroupedMatmul = getattr(experts, "matmul", grouped_matmul)
     stack_matmul: GroupedMatmul = getattr(experts, "stack_matmul", matmul)
-    outputs = stack_matmul(inputs, getattr(experts, stack).to(inputs.dtype), ends)
-    if stack not in scales:
-        return outputs
-    lora_a = getattr(experts, f"{stack}_lora_A")
-    lora_b = getattr(experts, f"{stack}_lora_B")
-    rank_padding = -lora_a.shape[1] % 8  # The kernel reads 16 bytes at a time.
-    low_rank = matmul(inputs, pad(lora_a, (0, 0, 0, rank_padding)).to(inputs.dtype), ends)
-    update = matmul(low_rank, pad(lora_b, (0, rank_padding)).to(low_rank.dtype), ends)
-    return outputs + update * scales[stack]
+    weights = getattr(experts, stack).to(inputs.dtype)
+    if not is_fused_experts(experts) or has_transposed_stacks(experts):
+        weights = weights.mT
+    outputs = stack_matmul(inputs, weights, ends)
+    if getattr(experts, "has_bias", False):
+        outputs = outputs + _bias_of_tokens(getattr(experts, f"{stack}_bias"), ends, len(inputs)).to(outputs.dtype)
+    if stack in scales:
+        outputs = outputs + _lora_update(experts, stack, matmul, inputs, ends) * scales[stack]
+    return outputs
+
+
+def _activate(experts: Any, projected: Tensor) -> Tensor:
+    """Applies the activation between the two stacks, which halves the width if it has a gate."""
+    hidden: Tensor
+    if not is_fused_experts(experts):
+        gate, up = projected.chunk(2, dim=-1)
+        hidden = experts.act_fn(gate) * up
+    elif experts.has_gate:
+        hidden = apply_gate(experts, projected)
+    else:
+        hidden = experts.act_fn(projected)
+    return hidden.to(projected.dtype)  # Autocast computes some activations in float32.
 
 
 def _compute(experts: nn.Module, scales: dict[str, float], tokens: Tensor, counts: Tensor) -> Tensor:
-    device = getattr(experts, STACKS[0]).device
+    up, down = stacks_of(experts)
+    device = getattr(experts, down).device
     # A dummy token for the last expert, so that a rank that got no token still has a gradient for each weight.
     inputs = pad(tokens.to(device), (0, 0, 0, 1))
     ends = counts.to(device).cumsum(0, dtype=torch.int32)
     ends[-1:] += 1
-    hidden = apply_gate(experts, _project(experts, STACKS[0], scales, inputs, ends))
-    outputs = _project(experts, STACKS[1], scales, hidden, ends)
+    hidden = _activate(experts, _project(experts, up, scales, inputs, ends))
+    outputs = _project(experts, down, scales, hidden, ends)
     return outputs[:-1].to(tokens.device)
 
 
@@ -99,7 +162,7 @@ def patch_experts(experts: nn.Module, scales: dict[str, float], dtype: torch.dty
 
     Call it while the stacks still have the shape of all experts.
     """
-    expert_count = len(experts.get_parameter(STACKS[0]))
+    expert_count = len(experts.get_parameter("down_proj"))
     compute = partial(_compute, experts, scales)
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -114,6 +177,23 @@ def patch_experts(experts: nn.Module, scales: dict[str, float], dtype: torch.dty
         return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     patch_forward(experts, forward)
+
+
+def _route_scaled_tokens(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Computes a block like Llama 4's, and gives a token only to the experts for which its score is not 0."""
+    tokens = hidden_states.flatten(0, -2)
+    scores, router_logits = block.router(tokens)
+    top_k_scores, top_k_index = scores.topk(block.top_k)
+    scaled = (tokens[:, None] * top_k_scores[..., None]).flatten(0, 1)  # [tokens * top k, hidden]
+    routed = block.experts(scaled, top_k_index.view(-1, 1), scaled.new_ones(len(scaled), 1))
+    return block.shared_expert(tokens) + routed.unflatten(0, top_k_index.shape).sum(1), router_logits
+
+
+def patch_block(block: nn.Module) -> None:
+    """Prepares the module around experts that `patch_experts` has patched."""
+    patch_router(block)
+    if any(_takes_scaled_tokens(child) for child in block.children()):
+        patch_forward(block, partial(_route_scaled_tokens, block))
 
 
 def patch_router(block: nn.Module) -> None:

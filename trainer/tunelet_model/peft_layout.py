@@ -13,7 +13,7 @@ from tunelet_model.compat.peft import is_inside_saved_module
 
 PREFIX = "base_model.model."
 
-_EXPERT_FACTOR = re.compile(r"(.*)\.(gate_up|down)_proj_(lora_[AB])")
+_EXPERT_FACTOR = re.compile(r"(.*)\.(gate_up|up|down)_proj_(lora_[AB])")
 
 
 def without_duplicates(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -27,8 +27,8 @@ def peft_name(name: str) -> str:
     if not match:
         return PREFIX + name
     experts, stack, factor = match.groups()
-    # peft wraps the experts once for each stack, `gate_up_proj` first.
-    wrapper = f"{experts}.base_layer" if stack == "gate_up" else experts
+    # peft wraps the experts once for each stack, `down_proj` last.
+    wrapper = experts if stack == "down" else f"{experts}.base_layer"
     return f"{PREFIX}{wrapper}.{factor}.weight"
 
 

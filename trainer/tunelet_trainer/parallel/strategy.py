@@ -41,7 +41,7 @@ def adamw(tensors: Mapping[str, Tensor], train_model: TrainModel) -> torch.optim
     """Returns a fused AdamW with weight decay on matrices only, not on biases and norms."""
     groups: dict[bool, dict[str, Any]] = {}
     for name, tensor in tensors.items():
-        is_matrix = len(train_model.trainable[name].shape) > 1
+        is_matrix = len(train_model.trainable[name].shape) > 1 and not name.endswith("_bias")  # Experts stack theirs.
         weight_decay = train_model.spec.training.weight_decay if is_matrix else 0.0
         group = groups.setdefault(is_matrix, {"params": [], "weight_decay": weight_decay})
         group["params"].append(tensor)
