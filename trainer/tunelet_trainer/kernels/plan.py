@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tunelet_model.compat.transformers import needs_no_mask
 from tunelet_model.train_model import TrainModel
+from tunelet_trainer.kernels import rope
 from tunelet_trainer.kernels.cross_entropy import LogitTransform
 
 
@@ -23,6 +24,19 @@ class KernelPlan:
     """What is used, and why the rest is not."""
     notices: tuple[str, ...] = ()
     """One for each kernel that failed its self-check."""
+
+
+def why_no_packing(train_model: TrainModel) -> str | None:
+    """Returns what makes an example's result depend on where in a packed sequence it starts.
+
+    No short trial shows that, since these count thousands of tokens by their index, and ignore `position_ids`.
+    """
+    config = train_model.model.config.get_text_config()
+    if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+        return "its attention's chunks would not start with each example"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention's temperature would depend on the examples before"
+    return None
 
 
 def why_no_varlen(train_model: TrainModel) -> str | None:
@@ -54,6 +68,8 @@ def why_no_shared_prefixes(train_model: TrainModel, packing: bool) -> str | None
         return "lora.dropout is drawn for each example"
     if train_model.prefix_width:
         return "each example begins with its own soft token"
+    if rope.depends_on_length(train_model):
+        return "the model's rotary embedding depends on each example's length"
     if "position_ids" not in inspect.signature(train_model.model.forward).parameters:
         return "the model takes no position_ids"
     return None
@@ -63,9 +79,10 @@ def expected_plan(train_model: TrainModel) -> KernelPlan:
     """Returns the plan that results if the probe finds nothing wrong. The model may be on the meta device."""
     spec = train_model.spec
     varlen = not why_no_varlen(train_model)
+    packing = spec.data.packing and not why_no_packing(train_model)
     return KernelPlan(
-        packing=spec.data.packing,
+        packing=packing,
         varlen_attention=varlen,
-        shared_prefixes=varlen and not why_no_shared_prefixes(train_model, spec.data.packing),
+        shared_prefixes=varlen and not why_no_shared_prefixes(train_model, packing),
         logit_transform=None if spec.training.kernels == "none" else LogitTransform.from_config(train_model.model),
     )

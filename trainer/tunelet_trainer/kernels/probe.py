@@ -16,10 +16,16 @@ from tunelet_model.grouped_matmul import leaves_idle_gradients_unwritten, matmul
 from tunelet_model.moe import fused_experts
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.batch import MicroBatch, collate
-from tunelet_trainer.kernels import experts, liger, linear, norm, self_check
+from tunelet_trainer.kernels import experts, liger, linear, norm, rope, self_check
 from tunelet_trainer.kernels.attention import VARLEN, PackedBatch
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, detect_logit_transform
-from tunelet_trainer.kernels.plan import KernelPlan, expected_plan, why_no_shared_prefixes, why_no_varlen
+from tunelet_trainer.kernels.plan import (
+    KernelPlan,
+    expected_plan,
+    why_no_packing,
+    why_no_shared_prefixes,
+    why_no_varlen,
+)
 
 # Only the second example is supervised, so its gradient must be exactly 0 at the tokens that only the first has.
 _TRIAL_EXAMPLES = [
@@ -49,6 +55,7 @@ class _Probe:
         self._train_model = train_model
         self._model = train_model.model
         self._spec = train_model.spec
+        self._packing = expected_plan(train_model).packing
         self._forward_backward = forward_backward
         self._any_rank = any_rank
         config = self._model.config.get_text_config()
@@ -76,7 +83,7 @@ class _Probe:
             return watched.clone()
 
         train_model = self._train_model
-        batch = collate(_TRIAL_EXAMPLES, self._spec.data.packing, train_model.prefix_width, train_model.device, share)
+        batch = collate(_TRIAL_EXAMPLES, self._packing, train_model.prefix_width, train_model.device, share)
         with (
             self._model.get_input_embeddings().register_forward_hook(record_gradient),
             detect_logit_transform(self._model) as transforms,
@@ -159,7 +166,7 @@ class _Probe:
         if not passes:
             for module in routed.values():
                 module.matmul = matmul_by_expert  # type: ignore[assignment]
-        # Experts such as gpt-oss's are computed by transformers, which calls the same kernel, and without our guard.
+        # Experts that `patch_experts` does not fit stay with transformers, which calls the kernel without our guard.
         needs_guard = self._spec.method == "full" and leaves_idle_gradients_unwritten(self._train_model.device)
         if not passes or needs_guard:
             self._model.set_experts_implementation("eager")
@@ -177,13 +184,17 @@ def probe_kernels(
     # cuDNN's attention builds a plan for each new shape, and hardly two micro-batches have the same.
     torch.backends.cuda.enable_cudnn_sdp(False)
     probe = _Probe(train_model, forward_backward, any_rank)
+    rope.patch_rope(train_model)
     probe.check_experts()
-    trial, shares, no_varlen = probe.patch_attention(expected_plan(train_model).shared_prefixes)
-    plan = KernelPlan(spec.data.packing and not trial.leaks, varlen_attention=not no_varlen, shared_prefixes=shares)
+    expected = expected_plan(train_model)
+    trial, shares, no_varlen = probe.patch_attention(expected.shared_prefixes)
+    plan = KernelPlan(expected.packing and not trial.leaks, varlen_attention=not no_varlen, shared_prefixes=shares)
 
     lines = []
     if spec.data.packing and trial.leaks:
         lines.append("This model would mix packed examples, so they are padded instead")
+    elif spec.data.packing and not expected.packing:
+        lines.append(f"Examples are padded, not packed: {why_no_packing(train_model)}")
     if spec.training.kernels == "none":
         summary = "No optimizations: training.kernels is none"
         return replace(plan, log_lines=(summary, *lines), notices=(*probe.notices,))
