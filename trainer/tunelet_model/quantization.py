@@ -1,5 +1,6 @@
 """Quantization for QLoRA: swaps loaded linear layers for bitsandbytes', the same layers as transformers would."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -85,8 +86,11 @@ class _DequantizingMatmul(torch.autograd.Function):
         return None, grad_output @ dequantized(ctx.layer).to(grad_output.dtype)
 
 
+_dequantizing_matmul: Callable[[nn.Module, Tensor], Tensor] = _DequantizingMatmul.apply
+
+
 def _stored_layer_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
-    outputs: Tensor = _DequantizingMatmul.apply(layer, inputs.to(dtype))
+    outputs = _dequantizing_matmul(layer, inputs.to(dtype))
     return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
