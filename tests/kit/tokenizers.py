@@ -12,7 +12,11 @@ from tunelet_data.chat.tokenizer import load_tokenizer
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 
-_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>]+>|<\w+_of_turn>")
+# What these models' own tokenizers have as added tokens.
+_SPECIAL_TOKEN = re.compile(
+    r"<[|\uff5c][^<>\s]+>|<\w+\|>|<\w+_of_(?:turn|utterance)>|\[/?[A-Z_]{4,}\]"
+    r"|</?(?:think|tool_call|tool_response|assistant|arg_key|arg_value)>"
+)
 
 
 @cache

@@ -1,0 +1,176 @@
+"""What a model has to write after a generation prompt, to give one turn of a conversation.
+
+Mostly that is what the template adds to the prompt when it renders the turn as a conversation's last. But a template
+shows turns as history, and so it may hide the reasoning, or lack the reasoning block that its own prompt opens or
+closes. Then the answer is put together from the template's pieces, which renderings with markers reveal.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tunelet_data.chat.endings import Endings
+from tunelet_data.chat.rendering import MARKER, QUESTION, TOOL, TOOL_CALL, Renderer, RenderError, Tools
+from tunelet_data.formats.turns import Turn
+
+_END_OF_CONTEXT = MARKER[::-1]
+_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+_OPENING_TAG = re.compile(r"<([\w:]+)>\s*$")
+_CLOSING_TAG = re.compile(r"</[\w:]+>\s*$")
+
+
+class Answer(NamedTuple):
+    """One request to a server, and the response that the data asks for."""
+
+    prompt: str
+    text: str
+    """It ends in the stop token."""
+    lost_reasoning: bool = False
+    """Whether the turn has reasoning that the model cannot write after this prompt."""
+
+
+class _ReasoningBlock(NamedTuple):
+    opening: str
+    closing: str
+
+
+_THINK_BLOCK = _ReasoningBlock("<think>\n", "\n</think>\n\n")
+_INLINE_PROBE = Turn("assistant", f"<think>{MARKER}</think>answer")
+
+
+class Answers:
+    """Renders prompts and their answers with one template and one set of template arguments."""
+
+    def __init__(self, render: Renderer, endings: Endings) -> None:
+        self.render = render
+        self._endings = endings
+
+    def normalized(self, turn: Turn) -> Turn:
+        """Moves a `<think>` block to the reasoning field, if the template has its own way to show reasoning."""
+        if turn.role != "assistant" or not turn.content.lstrip().startswith("<think>"):
+            return turn
+        reasoning, without_reasoning = _split_reasoning(turn)
+        if without_reasoning.content == turn.content or turn.reasoning or not self._needs_reasoning_field:
+            return turn
+        return replace(without_reasoning, reasoning=reasoning)
+
+    def after(self, context: Sequence[Turn], turn: Turn, tools: Tools, rendered: str | None = None) -> Answer:
+        """Returns the prompt for `context`, and `turn` as its answer. `rendered` is both as text, if already known."""
+        prompt = self.render(context, tools, prompt=True)
+        rendered = rendered or self.render([*context, turn], tools)
+        if rendered.startswith(prompt) and not self._hides_reasoning(context, turn, tools, rendered):
+            text, lost_reasoning = rendered.removeprefix(prompt), False
+        else:
+            text, lost_reasoning = self._from_pieces(context, turn, tools)
+        return Answer(prompt, self._through_stop(text, turn), lost_reasoning)
+
+    def _hides_reasoning(self, context: Sequence[Turn], turn: Turn, tools: Tools, rendered: str) -> bool:
+        reasoning, without_reasoning = _split_reasoning(turn)
+        if not reasoning:
+            return False
+        return _same_but_for_whitespace(rendered, self.render([*context, without_reasoning], tools))
+
+    def _from_pieces(self, context: Sequence[Turn], turn: Turn, tools: Tools) -> tuple[str, bool]:
+        """Returns the answer, and whether it lacks the turn's reasoning.
+
+        Only the text after the context's last content is compared: a prompt may show the earlier turns differently.
+        """
+        marked = [*context[:-1], *(replace(last, content=last.content + _END_OF_CONTEXT) for last in context[-1:])]
+
+        def tail(*answer: Turn) -> str:
+            return self.render([*marked, *answer], tools, prompt=not answer).rpartition(_END_OF_CONTEXT)[2]
+
+        reasoning, without_reasoning = _split_reasoning(turn)
+        prompt = tail()
+        plain = tail(without_reasoning)
+        header = tail(Turn("assistant", MARKER)).partition(MARKER)[0]
+        before, marker, after = tail(replace(without_reasoning, reasoning=MARKER)).partition(MARKER)
+        if not marker and plain.startswith(header):
+            block = _block_opened_by(prompt, header) or self._hidden_block(header)
+            if block:
+                before, marker, after = block.opening, MARKER, block.closing + plain.removeprefix(header)
+
+        if marker and _same_but_for_whitespace(before, prompt) and (reasoning or not plain.startswith(prompt)):
+            return reasoning + after, False  # The prompt has opened the block.
+        if marker and reasoning and before.startswith(prompt):
+            return before.removeprefix(prompt) + reasoning + after, False
+        if plain.startswith(prompt):
+            return plain.removeprefix(prompt), bool(reasoning)
+
+        has_closed_the_block = marker and _without_whitespace(before + after).startswith(_without_whitespace(prompt))
+        last_tokens = map(self._endings.last_token, (prompt, header))
+        is_ready = has_closed_the_block or _CLOSING_TAG.search(prompt) or _same_but_for_whitespace(*last_tokens)
+        if not is_ready or not plain.startswith(header):
+            raise RenderError(f"its generation prompt ends in {prompt[-60:]!r}, but it starts answers {header[-60:]!r}")
+        return plain.removeprefix(header), bool(reasoning)
+
+    def _through_stop(self, text: str, turn: Turn) -> str:
+        endings = self._endings
+        ending = endings.tool_calls if turn.tool_calls else endings.answer
+        if not ending.stop:
+            return text
+        answer = ending.applied_to(text) or endings.answer.applied_to(text)
+        if answer is None:
+            raise RenderError(f"it does not end this answer with {ending.stop!r}, as it ends others")
+        own_text = f"{turn.reasoning}{turn.content}{turn.tool_calls}"
+        for stop in {endings.answer.stop, endings.tool_calls.stop}:
+            if stop in answer.removesuffix(stop) and stop.strip() not in own_text:
+                raise RenderError(f"it writes {stop!r} inside this answer, where a server would stop")
+        return answer
+
+    @cached_property
+    def _needs_reasoning_field(self) -> bool:
+        """Whether the template shows the reasoning field, and otherwise than a `<think>` block in the content."""
+        in_field = self.render.probe([QUESTION, Turn("assistant", "answer", reasoning=MARKER)])
+        inline = self.render.probe([QUESTION, _INLINE_PROBE])
+        if MARKER in in_field:
+            return not _same_but_for_whitespace(in_field, inline)
+        return self._block_before_calls is not None
+
+    def _hidden_block(self, header: str) -> _ReasoningBlock | None:
+        """Returns the block that the model reasons in although the template hides it, if the template gives it away."""
+        block = _THINK_BLOCK if self._cuts_think_blocks else self._block_before_calls
+        return block and block._replace(opening=header + block.opening)
+
+    @cached_property
+    def _cuts_think_blocks(self) -> bool:
+        inline = self.render.probe([QUESTION, _INLINE_PROBE])
+        return bool(inline) and MARKER not in inline
+
+    @cached_property
+    def _block_before_calls(self) -> _ReasoningBlock | None:
+        """The block in which the template shows the reasoning of a turn with tool calls. Some show no other."""
+        call = Turn("assistant", "", tool_calls=(TOOL_CALL,))
+        header = self.render.probe([QUESTION, Turn("assistant", MARKER)], [TOOL]).partition(MARKER)[0]
+        plain = self.render.probe([QUESTION, call], [TOOL])
+        before, marker, after = self.render.probe([QUESTION, replace(call, reasoning=MARKER)], [TOOL]).partition(MARKER)
+        body = plain.removeprefix(header)
+        if not marker or not before.startswith(header) or not after.endswith(body):
+            return None
+        return _ReasoningBlock(before.removeprefix(header), after.removesuffix(body))
+
+
+def _block_opened_by(prompt: str, header: str) -> _ReasoningBlock | None:
+    """Returns the block of a tag such as `<think>`, if the prompt ends in one and an answer's header does not."""
+    tag = _OPENING_TAG.search(prompt)
+    if not tag or header.rstrip().endswith(tag[0].rstrip()):
+        return None
+    return _ReasoningBlock(prompt, f"\n</{tag[1]}>\n\n")
+
+
+def _split_reasoning(turn: Turn) -> tuple[str, Turn]:
+    """Returns a turn's reasoning, from its field or its content, and the turn without it."""
+    inline = _INLINE_REASONING.fullmatch(turn.content) if "</think>" in turn.content else None
+    if inline and not turn.reasoning:
+        return inline[1].strip(), replace(turn, content=inline[2])
+    return turn.reasoning, replace(turn, reasoning="") if turn.reasoning else turn
+
+
+def _without_whitespace(text: str) -> str:
+    return "".join(text.split())
+
+
+def _same_but_for_whitespace(first: str, second: str) -> bool:
+    return _without_whitespace(first) == _without_whitespace(second)
