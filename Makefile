@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: demo test test-quick test-cluster test-gpu test-crashes test-options test-out-of-memory gpu-check lint generate lock lock-cuda cluster cluster-down
+.PHONY: demo test test-quick test-cluster test-gpu test-crashes test-options test-families test-out-of-memory gpu-check lint generate lock lock-cuda cluster cluster-down
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ gpu-check: .venv/ready
 
 test-crashes: .venv/ready
 	TUNELET_FAULTS=300 $(BIN)/pytest -rP --show-capture=stdout tests/training/test_crashes.py
+
+test-families: .venv/ready
+	TUNELET_FAMILIES=all $(PARALLEL) tests/training/test_families.py
 
 test-options: .venv/ready
 	TUNELET_OPTIONS=pairs $(PARALLEL) tests/end_to_end/test_options.py

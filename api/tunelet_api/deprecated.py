@@ -167,7 +167,8 @@ MOVED: dict[str, dict[str, str]] = {
     "tunelet_trainer.data.rendering": {"tunelet_data.chat.rendering": "MARKER QUESTION Tools RenderError Renderer"},
     "tunelet_trainer.data.rows": {"tunelet_data.readers.files": "SUFFIXES DataFile read_rows"},
     "tunelet_trainer.data.spans": {
-        "tunelet_data.chat.assistant_mask": "marked=mark_tool_use Spans=AssistantTurnFinder",
+        "tunelet_data.chat.rendering": "marked=mark_tool_use",
+        "tunelet_data.deprecated": "Spans=AssistantTurnFinder",
     },
     "tunelet_trainer.data.templates": {"tunelet_data.chat.templates": "ALPACA_INPUT TEMPLATES"},
     "tunelet_trainer.data.tokenizer": {"tunelet_data.chat.tokenizer": "load_tokenizer position_limit"},

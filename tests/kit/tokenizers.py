@@ -32,9 +32,13 @@ def from_hub(name, template="auto"):
 
 def with_template(family):
     """Returns the tiny tokenizer with TRL's copy of a family's chat template, and with that family's special tokens."""
-    template = (TRL_TEMPLATES / f"{family}.jinja").read_text()
     stock_template = (TRL_TEMPLATES / f"{family.removesuffix('_training')}.jinja").read_text()
-    special_tokens = {token for token in _SPECIAL_TOKEN.findall(stock_template) if " " not in token}
+    return with_tokens_of((TRL_TEMPLATES / f"{family}.jinja").read_text(), stock_template)
+
+
+def with_tokens_of(template, stock_template=None):
+    """Returns the tiny tokenizer with `template`, and with the markers in it as special tokens."""
     tokenizer = tiny.tokenizer(template)
+    special_tokens = set(_SPECIAL_TOKEN.findall(stock_template or template))
     tokenizer.add_special_tokens({"extra_special_tokens": sorted(special_tokens)})
     return tokenizer

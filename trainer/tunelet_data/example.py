@@ -26,6 +26,8 @@ class Example:
     """Whether the row has more text, far beyond `maxLength`, that was not tokenized."""
     starts: tuple[int, ...] = ()
     """Where in `ids` each sequence after the first begins."""
+    ends_row: bool = True
+    """False for each of `sequences()` but the last."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -40,7 +42,10 @@ class Example:
         if not self.starts:
             return [self]
         bounds = pairwise((0, *self.starts, len(self)))
-        return [Example(self.ids[start:end], self.loss_mask[start:end], self.prefix) for start, end in bounds]
+        return [
+            Example(self.ids[start:end], self.loss_mask[start:end], self.prefix, ends_row=end == len(self))
+            for start, end in bounds
+        ]
 
     def truncated(self, limit: int) -> "Example":
         """Cuts each sequence to `limit` tokens, and leaves out those that then have no token to train, but for one."""
@@ -53,7 +58,7 @@ class Example:
 def joined(sequences: Sequence[Example]) -> Example:
     """Returns one example that holds the sequences."""
     if len(sequences) == 1:
-        return sequences[0]
+        return replace(sequences[0], ends_row=True)
     return Example(
         ids=np.concatenate([sequence.ids for sequence in sequences]),
         loss_mask=np.concatenate([sequence.loss_mask for sequence in sequences]),

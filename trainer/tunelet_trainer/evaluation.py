@@ -23,7 +23,7 @@ class EvaluationResult:
 
 
 def exact_answers(examples: Sequence[Example], is_top1: Sequence[bool]) -> int:
-    """Counts the examples whose last answer, end token included, greedy decoding would reproduce.
+    """Counts the rows whose last answer, end token included, greedy decoding would reproduce.
 
     Greedy decoding follows an answer for as long as each of its tokens is the likeliest after the ones before. One
     forward pass shows that for all of them, and keeps the ranks of a sharded model in step.
@@ -35,7 +35,7 @@ def exact_answers(examples: Sequence[Example], is_top1: Sequence[bool]) -> int:
         last_of_prompt = np.flatnonzero(~example.loss_mask[: supervised[-1]])[-1]
         answer_length = supervised[-1] - last_of_prompt
         end += len(supervised)
-        if all(is_top1[end - answer_length : end]):
+        if example.ends_row and all(is_top1[end - answer_length : end]):
             count += 1
     return count
 

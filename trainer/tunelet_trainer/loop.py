@@ -38,7 +38,7 @@ class Trainer:
         self._examples, self._validation = open_examples(work)
         self._steps_per_epoch = steps_per_epoch(len(self._examples), self._spec.training)
         used = trained_examples(len(self._examples), self._total_steps, self._spec)
-        longest = self._examples[used[self._examples.lengths[used].argmax()]]
+        longest = max(self._examples[used[self._examples.longest[used].argmax()]].sequences(), key=len)
         self.train_step = TrainStep(work, world, longest)
         self._transport = nccl.transport() if world.size > 1 else None
         self._checkpointer = Checkpointer(work, world, self.train_step)

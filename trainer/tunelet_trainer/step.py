@@ -52,7 +52,7 @@ class TrainStep:
     def __init__(self, work: WorkDir, world: World, longest: Example) -> None:
         """Loads the model, chooses the kernels and the micro-batch size, and loads the checkpoint to resume from.
 
-        `longest` is the longest example that the job will train on.
+        `longest` is the longest sequence that the job will train on.
         """
         self._world = world
         self._seed = work.job.spec.training.seed

@@ -15,6 +15,7 @@ from tunelet_api.stored import ADAPTER_CONFIG, MANIFEST, METRICS, TRAINED_ON, Ma
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.fetch import storage_at
 from tunelet_cli.results.folder import scratch_beside
+from tunelet_data.chat.defaults import save_tokenizer
 from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.chat.tokenizer import load_tokenizer
 from tunelet_model.checkpoint.reader import INDEX
@@ -83,7 +84,7 @@ def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, s
     model_dir = fetch_model(spec, scratch, None, weights=merged).folder
     tokenizer_dir = model_dir if is_checkpoint(manifest) else source
     tokenizer = load_tokenizer(tokenizer_dir, spec.model.uri, spec.data.chat_template)
-    tokenizer.save_pretrained(scratch / "tokenizer")
+    save_tokenizer(tokenizer, spec.data, manifest.provenance.started_on, scratch / "tokenizer")
     stop_tokens = ChatEncoder(tokenizer, spec.data, manifest.provenance.started_on).stop_tokens
     return Exporter(spec, model_dir, scratch / "tokenizer", stop_tokens, prefix_width=None)
 

@@ -2,6 +2,7 @@
 
 from datetime import date
 from itertools import groupby
+from operator import itemgetter
 
 import pytest
 
@@ -32,12 +33,20 @@ def encoder(tokenizer, today=None, **data):
 
 
 def texts_with_loss(tokenizer, dialogue, **data):
-    """Returns each run of tokens in the loss, after checking that the ids are those that a server would make."""
-    example = encoder(tokenizer, **data).encode(dialogue)
+    """Returns each run of tokens in the loss, after checking that it follows a prompt as a server tokenizes it."""
     messages = [{"role": turn.role, "content": turn.content} for turn in dialogue.turns]
-    assert example.ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
-    runs = groupby(zip(example.ids, example.loss_mask, strict=True), key=lambda token: token[1])
-    return [tokenizer.decode([token for token, _ in run]) for has_loss, run in runs if has_loss]
+    histories = (messages[:index] for index in range(1, len(messages), 2))
+    prompts = [tokenizer.apply_chat_template(history, add_generation_prompt=True).input_ids for history in histories]
+    texts = []
+    for sequence in encoder(tokenizer, **data).encode(dialogue).sequences():
+        before = []
+        for has_loss, run in groupby(zip(sequence.ids.tolist(), sequence.loss_mask, strict=True), key=itemgetter(1)):
+            ids = [token for token, _ in run]
+            if has_loss:
+                assert before in prompts or data.get("lossOn") == "all"
+                texts.append(tokenizer.decode(ids))
+            before += ids
+    return texts
 
 
 @pytest.mark.parametrize(
@@ -52,13 +61,28 @@ def test_real_tokenizers_train_the_answers_and_the_end_token(name, end):
     assert texts_with_loss(from_hub(name), conversation(*DIALOGUE)) == [f"yes{end}", f"yes indeed{end}"]
 
 
-def test_a_token_that_straddles_the_start_of_an_answer_is_trained():
+@pytest.mark.parametrize("answer", ["yes", "5 times", "\n\nyes"])
+def test_no_token_spans_the_end_of_a_prompt_and_the_start_of_its_answer(answer):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
     tokenizer = from_hub("distilbert/distilgpt2", template)
-    assert texts_with_loss(tokenizer, conversation("Say yes", "yes")) == [" yes<|endoftext|>"]
+    assert texts_with_loss(tokenizer, conversation("Say", answer, "Again", answer)) == [f"{answer}<|endoftext|>"] * 2
+
+
+def test_an_answer_that_is_tokenized_apart_gets_no_space_from_a_sentencepiece_tokenizer():
+    template = "{% for m in messages %}{{ m.content }}{{ eos_token if loop.index is even }}{% endfor %}"
+    tokenizer = from_hub("google-t5/t5-small", template)
+    example = encoder(tokenizer).encode(conversation("under", "stand"))
+    assert example.ids[~example.loss_mask].tolist() == tokenizer.encode("under", add_special_tokens=False)
+    assert tokenizer.decode(example.ids) == "understand</s>"
+
+
+def test_an_answer_that_the_template_does_not_end_gets_the_eos_token():
+    tokenizer = tiny.tokenizer("{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert texts_with_loss(tokenizer, conversation(*DIALOGUE)) == ["yes</s>", "yes indeed</s>"]
+    assert encoder(tokenizer).stop_tokens == [tokenizer.eos_token_id]
 
 
 def test_a_role_marker_in_the_users_text_trains_nothing():

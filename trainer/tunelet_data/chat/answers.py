@@ -18,7 +18,6 @@ from tunelet_data.formats.turns import Turn
 _END_OF_CONTEXT = MARKER[::-1]
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
 _OPENING_TAG = re.compile(r"<([\w:]+)>\s*$")
-_CLOSING_TAG = re.compile(r"</[\w:]+>\s*$")
 
 
 class Answer(NamedTuple):
@@ -37,7 +36,6 @@ class _ReasoningBlock(NamedTuple):
 
 
 _THINK_BLOCK = _ReasoningBlock("<think>\n", "\n</think>\n\n")
-_INLINE_PROBE = Turn("assistant", f"<think>{MARKER}</think>answer")
 
 
 class Answers:
@@ -46,6 +44,7 @@ class Answers:
     def __init__(self, render: Renderer, endings: Endings) -> None:
         self.render = render
         self._endings = endings
+        self._tokens = endings.tokens
 
     def normalized(self, turn: Turn) -> Turn:
         """Moves a `<think>` block to the reasoning field, if the template has its own way to show reasoning."""
@@ -59,21 +58,20 @@ class Answers:
     def after(self, context: Sequence[Turn], turn: Turn, tools: Tools, rendered: str | None = None) -> Answer:
         """Returns the prompt for `context`, and `turn` as its answer. `rendered` is both as text, if already known."""
         prompt = self.render(context, tools, prompt=True)
+        reasoning, without_reasoning = _split_reasoning(turn)
+        if reasoning and self._tokens.closes_block(prompt):
+            return self.after(context, without_reasoning, tools)._replace(lost_reasoning=True)
+
         rendered = rendered or self.render([*context, turn], tools)
-        if rendered.startswith(prompt) and not self._hides_reasoning(context, turn, tools, rendered):
+        is_hidden = reasoning and _same_but_for_whitespace(rendered, self.render([*context, without_reasoning], tools))
+        if rendered.startswith(prompt) and not is_hidden:
             text, lost_reasoning = rendered.removeprefix(prompt), False
         else:
-            text, lost_reasoning = self._from_pieces(context, turn, tools)
+            text, lost_reasoning = self._from_pieces(context, without_reasoning, reasoning, tools)
         return Answer(prompt, self._through_stop(text, turn), lost_reasoning)
 
-    def _hides_reasoning(self, context: Sequence[Turn], turn: Turn, tools: Tools, rendered: str) -> bool:
-        reasoning, without_reasoning = _split_reasoning(turn)
-        if not reasoning:
-            return False
-        return _same_but_for_whitespace(rendered, self.render([*context, without_reasoning], tools))
-
-    def _from_pieces(self, context: Sequence[Turn], turn: Turn, tools: Tools) -> tuple[str, bool]:
-        """Returns the answer, and whether it lacks the turn's reasoning.
+    def _from_pieces(self, context: Sequence[Turn], turn: Turn, reasoning: str, tools: Tools) -> tuple[str, bool]:
+        """Returns the answer of `reasoning` and `turn`, which has none, and whether the reasoning found no place.
 
         Only the text after the context's last content is compared: a prompt may show the earlier turns differently.
         """
@@ -82,29 +80,26 @@ class Answers:
         def tail(*answer: Turn) -> str:
             return self.render([*marked, *answer], tools, prompt=not answer).rpartition(_END_OF_CONTEXT)[2]
 
-        reasoning, without_reasoning = _split_reasoning(turn)
         prompt = tail()
-        plain = tail(without_reasoning)
+        plain = tail(turn)
         header = tail(Turn("assistant", MARKER)).partition(MARKER)[0]
-        before, marker, after = tail(replace(without_reasoning, reasoning=MARKER)).partition(MARKER)
-        if not marker and plain.startswith(header):
+        before, has_block, after = tail(replace(turn, reasoning=MARKER)).partition(MARKER)
+        if not has_block and plain.startswith(header):
             block = _block_opened_by(prompt, header) or self._hidden_block(header)
             if block:
-                before, marker, after = block.opening, MARKER, block.closing + plain.removeprefix(header)
+                before, has_block, after = block.opening, MARKER, block.closing + plain.removeprefix(header)
 
-        if marker and _same_but_for_whitespace(before, prompt) and (reasoning or not plain.startswith(prompt)):
+        if has_block and _same_but_for_whitespace(before, prompt) and (reasoning or not plain.startswith(prompt)):
             return reasoning + after, False  # The prompt has opened the block.
-        if marker and reasoning and before.startswith(prompt):
+        if has_block and reasoning and before.startswith(prompt):
             return before.removeprefix(prompt) + reasoning + after, False
         if plain.startswith(prompt):
             return plain.removeprefix(prompt), bool(reasoning)
 
-        has_closed_the_block = marker and _without_whitespace(before + after).startswith(_without_whitespace(prompt))
-        last_tokens = map(self._endings.last_token, (prompt, header))
-        is_ready = has_closed_the_block or _CLOSING_TAG.search(prompt) or _same_but_for_whitespace(*last_tokens)
-        if not is_ready or not plain.startswith(header):
-            raise RenderError(f"its generation prompt ends in {prompt[-60:]!r}, but it starts answers {header[-60:]!r}")
-        return plain.removeprefix(header), bool(reasoning)
+        ends_like_header = _same_but_for_whitespace(*map(self._tokens.from_last, (prompt, header)))
+        if plain.startswith(header) and (ends_like_header or self._tokens.closes_block(prompt)):
+            return plain.removeprefix(header), bool(reasoning)
+        raise RenderError(f"its generation prompt ends in {prompt[-60:]!r}, but its answers follow {header[-60:]!r}")
 
     def _through_stop(self, text: str, turn: Turn) -> str:
         endings = self._endings
@@ -124,20 +119,15 @@ class Answers:
     def _needs_reasoning_field(self) -> bool:
         """Whether the template shows the reasoning field, and otherwise than a `<think>` block in the content."""
         in_field = self.render.probe([QUESTION, Turn("assistant", "answer", reasoning=MARKER)])
-        inline = self.render.probe([QUESTION, _INLINE_PROBE])
+        inline = self.render.probe([QUESTION, Turn("assistant", f"<think>{MARKER}</think>answer")])
         if MARKER in in_field:
             return not _same_but_for_whitespace(in_field, inline)
         return self._block_before_calls is not None
 
     def _hidden_block(self, header: str) -> _ReasoningBlock | None:
         """Returns the block that the model reasons in although the template hides it, if the template gives it away."""
-        block = _THINK_BLOCK if self._cuts_think_blocks else self._block_before_calls
+        block = _THINK_BLOCK if self.render.mentions("</think>") else self._block_before_calls
         return block and block._replace(opening=header + block.opening)
-
-    @cached_property
-    def _cuts_think_blocks(self) -> bool:
-        inline = self.render.probe([QUESTION, _INLINE_PROBE])
-        return bool(inline) and MARKER not in inline
 
     @cached_property
     def _block_before_calls(self) -> _ReasoningBlock | None:
@@ -168,9 +158,5 @@ def _split_reasoning(turn: Turn) -> tuple[str, Turn]:
     return turn.reasoning, replace(turn, reasoning="") if turn.reasoning else turn
 
 
-def _without_whitespace(text: str) -> str:
-    return "".join(text.split())
-
-
 def _same_but_for_whitespace(first: str, second: str) -> bool:
-    return _without_whitespace(first) == _without_whitespace(second)
+    return "".join(first.split()) == "".join(second.split())

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tunelet_data.chat.added_tokens import AddedTokens
 from tunelet_data.chat.rendering import MARKED_CALL, MARKER, QUESTION, TOOL, TOOL_CALL, Renderer, RenderError, Tools
 from tunelet_data.formats.turns import Turn
 
@@ -42,18 +43,13 @@ class Endings:
         self._render = render
         self._eos: str | None = tokenizer.eos_token
         start = render([QUESTION])
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self._token = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+        self.tokens = AddedTokens(token.content for token in tokenizer.added_tokens_decoder.values())
+        self._token = self.tokens.pattern
         # The tokens that a conversation starts with open a turn, and so end none.
         leading = re.match(rf"(?:\s*(?:{self._token.pattern}))*", start)
         self._openers = set(self._token.findall(leading[0])) if leading else set()
         self.answer = self._of_answer()
         self.tool_calls = self._of_tool_calls()
-
-    def last_token(self, text: str) -> str:
-        """Returns `text` from its last special token on, or all of it if it has none."""
-        starts = [match.start() for match in self._token.finditer(text)]
-        return text[starts[-1] :] if starts else text
 
     def _of_answer(self) -> Ending:
         answer = Turn("assistant", MARKER)
@@ -66,7 +62,7 @@ class Endings:
         shared = os.path.commonprefix([if_last, if_followed])
         end = self._end_of_last_closer(shared) or self._end_of_last_closer(if_last)
         if end:
-            return Ending(self.last_token(if_last[:end]), extra=if_last[end:])
+            return Ending(self.tokens.from_last(if_last[:end]), extra=if_last[end:])
         stop_string = shared if shared.strip() else if_last
         return Ending(stop_string, extra=if_last.removeprefix(stop_string))
 
@@ -90,7 +86,7 @@ class Endings:
         if_followed = self._between([QUESTION, one_call, result], [TOOL])
         opening = self._opening_of_next_turn(if_last, if_followed)
         end = self._end_of_last_closer(if_last)
-        closer = self.last_token(if_last[:end])
+        closer = self.tokens.from_last(if_last[:end])
         closes_the_turn = end > 0 and closer not in between_calls
         if opening and (self.answer.missing or not closes_the_turn):
             return opening

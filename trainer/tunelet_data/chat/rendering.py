@@ -4,7 +4,6 @@ What a template can show is detected by rendering small probe conversations with
 family.
 """
 
-import copy
 import inspect
 import json
 import re
@@ -12,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tunelet_data.chat.limits import TimeLimitExceeded, memory_limit, time_limit
@@ -53,76 +53,46 @@ class LimitExceededError(RenderError):
     """A template took too much time or memory."""
 
 
-class _ToolCallStyle(NamedTuple):
-    """How a template expects a message with tool calls."""
+class _Style(NamedTuple):
+    """How a template expects its messages."""
 
+    content_as_parts: bool = False
     arguments_as_json: bool = False
     empty_content: str | None = ""
-
-
-_TOOL_CALL_STYLES = (
-    _ToolCallStyle(arguments_as_json=False, empty_content=""),
-    _ToolCallStyle(arguments_as_json=False, empty_content=None),
-    _ToolCallStyle(arguments_as_json=True, empty_content=""),
-    _ToolCallStyle(arguments_as_json=True, empty_content=None),
-)
+    """The content of a message that has only tool calls."""
 
 
 class Renderer:
     """Calls a tokenizer's `apply_chat_template` with a fixed date, and within limits of time and memory."""
 
-    def __init__(self, tokenizer: Any, today: date) -> None:
+    def __init__(self, tokenizer: Any, today: date, arguments: Mapping[str, Any] | None = None) -> None:
+        """`arguments` are variables for the template, such as `enable_thinking`."""
         self._tokenizer = tokenizer
         self._template = _with_fixed_date(tokenizer.get_chat_template(tools=None), today)
         # A model may have another template for conversations with tools.
         self._tool_template = _with_fixed_date(tokenizer.get_chat_template(tools=[TOOL]), today)
-        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved_names = {*parameters, "self", "messages", "conversations"} - {"documents"}
-        self._arguments: Mapping[str, Any] = {}
         self._probe_results: dict[str, bool] = {}
-        self._content_as_parts = False
-        self._call_style: _ToolCallStyle | None = None
-
-    def with_arguments(self, arguments: Mapping[str, Any]) -> "Renderer":
-        """Returns a renderer that gives the template these variables too, such as `enable_thinking`."""
-        reserved = sorted(self._reserved_names & arguments.keys())
+        self._arguments = arguments or {}
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        reserved = self._arguments.keys() & {*parameters, "self", "messages", "conversations"}
         if reserved:
-            raise RenderError(f"{reserved[0]!r} is an argument of apply_chat_template, and cannot be set")
-        renderer = copy.copy(self)
-        renderer._arguments = {**self._arguments, **arguments}
-        renderer._probe_results = {}
-        return renderer
-
-    def with_content_it_shows(self) -> "Renderer":
-        """Returns a renderer that gives each content as a list of parts, if the template shows no plain string."""
-        turns = [Turn("user", MARKER)]
-        with_parts = copy.copy(self)
-        with_parts._content_as_parts = True
-        return with_parts if MARKER not in self.probe(turns) and MARKER in with_parts.probe(turns) else self
+            raise RenderError(f"{min(reserved)!r} is an argument of apply_chat_template, and cannot be set")
 
     def __call__(self, turns: Sequence[Turn], tools: Tools = (), prompt: bool = False) -> str:
         """Returns the conversation as text. `prompt` is transformers' `add_generation_prompt`."""
-        has_tool_calls = any(turn.tool_calls for turn in turns)
-        style = self._tool_call_style() if has_tool_calls else _ToolCallStyle()
-        return self._render(turns, tools, style, prompt)
+        return self._render(turns, tools, self._style_for(turns), prompt)
 
-    def probe(self, turns: Sequence[Turn], tools: Tools = (), prompt: bool = False) -> str:
+    def probe(self, turns: Sequence[Turn], tools: Tools = ()) -> str:
         """Returns the conversation as text, or nothing if the template refuses it."""
-        try:
-            return self(turns, tools, prompt)
-        except LimitExceededError:
-            raise
-        except RenderError:
-            return ""
+        return self._try(turns, tools, self._style_for(turns))
 
     def message(self, turn: Turn) -> dict[str, Any]:
         """Returns a turn without tool calls as the template is given it."""
-        return _message(turn, _ToolCallStyle(), self._content_as_parts)
+        return _message(turn, self._style)
 
-    def mentions(self, name: str) -> bool:
-        """Whether the template's text has this name. If not, no variable of that name changes its output."""
-        word = re.compile(rf"\b{re.escape(name)}\b")
-        return bool(word.search(self._template) or word.search(self._tool_template))
+    def mentions(self, word: str) -> bool:
+        """Whether the template's text has this word or closing tag. If not, no such variable changes its output."""
+        return word in self._words
 
     def omitted_content(self, turns: Sequence[Turn], tools: Tools) -> Iterator[str]:
         """Yields the types of content in this conversation, other than reasoning, that the template never shows."""
@@ -143,21 +113,42 @@ class Renderer:
             self._probe_results[content_type] = MARKER in text or not text
         return self._probe_results[content_type]
 
-    def _tool_call_style(self) -> _ToolCallStyle:
-        """Returns the first style in which the template shows a call, and its arguments not as a Python dict."""
-        if self._call_style is None:
-            self._call_style = next(filter(self._shows_calls, _TOOL_CALL_STYLES), _ToolCallStyle())
-        return self._call_style
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"</\w+>|\w+", f"{self._template} {self._tool_template}"))
 
-    def _shows_calls(self, style: _ToolCallStyle) -> bool:
+    def _style_for(self, turns: Sequence[Turn]) -> _Style:
+        return self._tool_call_style if any(turn.tool_calls for turn in turns) else self._style
+
+    @cached_property
+    def _style(self) -> _Style:
+        """Content is a string, unless the template shows only a list of parts, as some multimodal models' do."""
+        styles = (_Style(), _Style(content_as_parts=True))
+        return next((style for style in styles if MARKER in self._try([Turn("user", MARKER)], [], style)), _Style())
+
+    @cached_property
+    def _tool_call_style(self) -> _Style:
+        """The style that shows a call: with arguments as an object if possible, and with no empty message before it."""
+        call = [QUESTION, Turn("assistant", "", tool_calls=(MARKED_CALL,))]
+        for arguments_as_json in (False, True):
+            style = self._style._replace(arguments_as_json=arguments_as_json)
+            texts = {each: self._try(call, [TOOL], each) for each in (style, style._replace(empty_content=None))}
+            as_python_dict = repr(MARKED_CALL.arguments)
+            shown = [each for each, text in texts.items() if MARKER in text and as_python_dict not in text]
+            if shown:
+                return min(shown, key=lambda each: texts[each].index(MARKER))
+        return self._style
+
+    def _try(self, turns: Sequence[Turn], tools: Tools, style: _Style) -> str:
         try:
-            text = self._render([QUESTION, Turn("assistant", "", tool_calls=(MARKED_CALL,))], [TOOL], style)
+            return self._render(turns, tools, style)
+        except LimitExceededError:
+            raise
         except RenderError:
-            return False
-        return MARKER in text and repr(MARKED_CALL.arguments) not in text
+            return ""
 
-    def _render(self, turns: Sequence[Turn], tools: Tools, style: _ToolCallStyle, prompt: bool = False) -> str:
-        messages = [_message(turn, style, self._content_as_parts) for turn in turns]
+    def _render(self, turns: Sequence[Turn], tools: Tools, style: _Style, prompt: bool = False) -> str:
+        messages = [_message(turn, style) for turn in turns]
         seconds = MAX_SECONDS + MAX_SECONDS_PER_MESSAGE * len(messages)
         try:
             with memory_limit(MAX_MEBIBYTES * 2**20), time_limit(seconds):
@@ -190,14 +181,14 @@ def _with_fixed_date(template: str, today: date) -> str:
     return _STRFTIME_NOW.sub(lambda call: json.dumps(today.strftime(call[2])), template)
 
 
-def _message(turn: Turn, style: _ToolCallStyle, content_as_parts: bool) -> dict[str, Any]:
+def _message(turn: Turn, style: _Style) -> dict[str, Any]:
     message: dict[str, Any] = {"role": turn.role, "content": turn.content}
     if turn.reasoning:  # Templates differ in the name that they look for.
         message |= dict.fromkeys(REASONING_FIELDS, turn.reasoning)
     if turn.tool_calls:
         message["content"] = turn.content or style.empty_content
         message["tool_calls"] = [_tool_call(call, style) for call in turn.tool_calls]
-    if content_as_parts:
+    if style.content_as_parts:
         message["content"] = [{"type": "text", "text": turn.content}]
     if turn.tool_name:
         message["name"] = turn.tool_name
@@ -206,7 +197,7 @@ def _message(turn: Turn, style: _ToolCallStyle, content_as_parts: bool) -> dict[
     return message
 
 
-def _tool_call(call: ToolCall, style: _ToolCallStyle) -> dict[str, Any]:
+def _tool_call(call: ToolCall, style: _Style) -> dict[str, Any]:
     arguments = json.dumps(call.arguments, ensure_ascii=False) if style.arguments_as_json else call.arguments
     id_field = {"id": call.id} if call.id else {}
     return id_field | {"type": "function", "function": {"name": call.name, "arguments": arguments}}

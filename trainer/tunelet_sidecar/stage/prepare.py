@@ -6,6 +6,7 @@ from tunelet_api import identity
 from tunelet_api.report import DataCounts
 from tunelet_api.spec import Lora
 from tunelet_api.stored import Provenance
+from tunelet_data.chat.defaults import save_tokenizer
 from tunelet_data.sampler import total_steps
 from tunelet_model.fingerprint import fingerprint
 from tunelet_pod.process import log
@@ -41,11 +42,12 @@ def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tu
     pipeline = DatasetPipeline(spec, work.inputs, inputs, earlier)
     model_files = model_checksums(spec, pipeline.model.folder)
     dataset = pipeline.write(work)
-    pipeline.tokenizer.save_pretrained(work.tokenizer)
+    save_tokenizer(pipeline.tokenizer, spec.data, pipeline.started_on, work.tokenizer)
 
     notices = dataset.notices
+    train_model = None
     if needs_preflight(work, inputs, earlier):
-        from tunelet_sidecar.stage import preflight  # It takes seconds to import, which bad data need not wait for.
+        from tunelet_sidecar.stage import preflight, stop_token  # Bad data need not wait for torch's import.
 
         preflight.check_kernels(work)
         train_model, model_notices = preflight.preflight(work, dataset)
@@ -54,6 +56,10 @@ def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tu
         _log_summary(dataset.counts, notices)
 
     model = fetch_model(spec, work.inputs, dataset.model.revision, weights=True)
+    if train_model is not None and work.placement.node == 0:
+        for notice in stop_token.notices(train_model, model.folder, pipeline.tokenizer, dataset.stop_token):
+            log.warning("%s", notice)
+            notices.append(notice)
     settings = identity.settings(spec)
     provenance = Provenance(
         identity=identity.digest(settings),

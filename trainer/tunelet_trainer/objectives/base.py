@@ -72,11 +72,11 @@ class Objective(ABC):
         """Returns whether the job asks for this objective."""
 
     def samples(self, examples: Sequence[Example]) -> list[Sample]:
-        """Groups the examples of a global batch into samples. By default each example is one.
+        """Groups the examples of a global batch into samples. By default each of their sequences is one.
 
         They have been shuffled and batched one by one, so neighbours in a file meet only with `data.shuffle: false`.
         """
-        return [(example,) for example in examples]
+        return [(sequence,) for example in examples for sequence in example.sequences()]
 
     @abstractmethod
     def normalizer(self, samples: Sequence[Sample]) -> float:

@@ -1,0 +1,53 @@
+"""Warns of a stop token that the base model never learned, and that an adapter cannot teach it.
+
+Pretraining moves the embeddings of all the tokens that it never sees in the same way. They end up alike, or zero, and
+no change to the hidden states can make one of them likelier than the others.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from tunelet_model.train_model import TrainModel
+from tunelet_sidecar.export.generation_config import base_stop_tokens
+
+# SmolLM2-135M's unused tokens have 1.000 with each other, and ordinary tokens about 0.7 with their nearest.
+_SAME_DIRECTION = 0.99
+_ZERO = 1e-6
+_MAX_COMPARED_TOKENS = 256
+
+
+def notices(model: TrainModel, folder: Path, tokenizer: Any, stop_token: int | None) -> list[str]:
+    """Returns a notice if the output head stays frozen and cannot tell `stop_token` from another added token."""
+    if stop_token is None or stop_token in (tokenizer.eos_token_id, *base_stop_tokens(folder)):
+        return []
+    if any(weight.requires_grad for weight in model.model.get_output_embeddings().parameters()):
+        return []
+    others = sorted(tokenizer.added_tokens_decoder.keys() - {stop_token}, key=lambda token: abs(token - stop_token))
+    vocabulary = model.model.config.get_text_config().vocab_size
+    tokens = [token for token in (stop_token, *others[:_MAX_COMPARED_TOKENS]) if token < vocabulary]
+    if not any(map(_first_is_untrained, _embeddings(folder, vocabulary, tokens))):
+        return []
+    return [
+        f"The model never learned {tokenizer.convert_ids_to_tokens(stop_token)}, which ends an answer, so it will not "
+        "stop. Add its output head and embeddings (usually lm_head and embed_tokens) to lora.modulesToSave, or use "
+        "data.chatTemplate: zephyr, which ends an answer with the EOS token"
+    ]
+
+
+def _embeddings(folder: Path, vocabulary: int, tokens: list[int]) -> list[torch.Tensor]:
+    """Returns the tokens' rows, [tokens, width], of each stored matrix that has a row for every token."""
+    embeddings = []
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for stored in map(file.get_slice, file.offset_keys()):
+                if stored.get_shape()[:-1] == [vocabulary]:
+                    embeddings.append(torch.stack([stored[token] for token in tokens]).float())
+    return embeddings
+
+
+def _first_is_untrained(rows: torch.Tensor) -> bool:
+    similarities = torch.cosine_similarity(rows[:1], rows[1:])
+    return bool(rows[0].abs().max() < _ZERO or (similarities > _SAME_DIRECTION).any())
