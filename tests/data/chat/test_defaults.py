@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests.kit import tiny
 from tests.kit.manifests import spec_of
 from tests.kit.tokenizers import with_template
-from tunelet_data.chat.defaults import default_system_prompt, save_tokenizer
+from tunelet_data.chat.defaults import default_system_prompt, save_tokenizer, without_defaults
 
 QUESTION = [{"role": "user", "content": "Open?"}]
 
@@ -66,6 +66,8 @@ def test_each_of_a_models_templates_gets_the_defaults_once(tmp_path):
     assert "Be the shop." in prompt(once, QUESTION, chat_template="tool_use")
     assert exported(once, tmp_path / "twice", systemPrompt="Be the shop.").chat_template == once.chat_template
     assert original.chat_template["default"] == tiny.TEMPLATE
+    data = spec_of(data={"systemPrompt": "Be the shop."}).data
+    assert without_defaults(once, data, date.today()).chat_template == original.chat_template
 
 
 @pytest.mark.parametrize(

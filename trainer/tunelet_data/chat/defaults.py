@@ -5,6 +5,7 @@ A model that was tuned with a system prompt answers worse without it, and a clie
 
 import copy
 import json
+from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,15 @@ from tunelet_data.formats.turns import Turn
 
 def save_tokenizer(tokenizer: Any, data: Data, today: date, folder: Path) -> None:
     """Saves the tokenizer with a template that renders a bare question as the job trained it."""
-    templates = tokenizer.chat_template
     preamble = _preamble(tokenizer, data, today)
-    exported = copy.copy(tokenizer)
-    if isinstance(templates, dict):
-        exported.chat_template = {name: _with_preamble(preamble, template) for name, template in templates.items()}
-    else:
-        exported.chat_template = _with_preamble(preamble, templates)
+    exported = _with_templates(tokenizer, lambda template: preamble + template.removeprefix(preamble))
     exported.save_pretrained(folder)
+
+
+def without_defaults(tokenizer: Any, data: Data, today: date) -> Any:
+    """Returns an exported tokenizer with the template as it was before `save_tokenizer`."""
+    preamble = _preamble(tokenizer, data, today)
+    return _with_templates(tokenizer, lambda template: template.removeprefix(preamble))
 
 
 def default_system_prompt(data: Data) -> str:
@@ -35,8 +37,15 @@ def default_system_prompt(data: Data) -> str:
     return "" if "" in prompts else of_job
 
 
-def _with_preamble(preamble: str, template: str) -> str:
-    return template if template.startswith(preamble) else preamble + template
+def _with_templates(tokenizer: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of the tokenizer, with `change` applied to its template or to each of its named templates."""
+    templates = tokenizer.chat_template
+    changed = copy.copy(tokenizer)
+    if isinstance(templates, dict):
+        changed.chat_template = {name: change(template) for name, template in templates.items()}
+    else:
+        changed.chat_template = change(templates)
+    return changed
 
 
 def _preamble(tokenizer: Any, data: Data, today: date) -> str:
