@@ -124,4 +124,4 @@ def test_notices_are_few_and_short_however_many_names_there_are(read):
     notices = {notice for conversation in found for notice in conversation.notices}
     assert all(conversation.notices for conversation in found)
     assert len(notices) == 10
-    assert max(map(len, notices)) < 600
+    assert max(map(len, notices)) < 13 * 62  # Twelve names of at most 60 characters, and the words around them.

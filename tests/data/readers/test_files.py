@@ -68,6 +68,8 @@ def chat(*messages, **fields):
         ("unused-column.jsonl", JSONL.replace("{", '{"messages": null, ')),
         ("array.jsonl", json.dumps(OBJECTS, indent=2)),
         ("lines.json", JSONL),
+        ("indented.json", "\n".join(json.dumps(row, indent=2) for row in OBJECTS)),
+        ("commas.jsonl", JSONL.replace("}\n", "},\n")),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value and "\r" not in value else "",
 )
@@ -116,7 +118,9 @@ def test_a_rows_system_prompt_wins_over_the_jobs(tmp_path):
         ("a.csv", CSV.encode("cp1252"), "line 3: not UTF-8"),
         ("a.csv", CSV.encode("utf-16"), "line 1: not UTF-8"),
         ("a.csv", "prompt,completion\n", "a.csv: the file has no rows"),
-        ("a.xlsx", CSV, "must end in one of"),
+        ("a.txt", CSV, "must end in one of"),
+        ("a.xls", CSV, "save it as .xlsx"),
+        ("a.xlsx", CSV, "not a readable Excel workbook"),
         ("a.jsonl", JSONL + '{"prompt": "a", "comp', "line 4: not JSON"),
         ("a.jsonl", JSONL + "3\n", "line 4: a row must be a JSON object"),
         ("a.jsonl", '{"prompt": "a", "completion": ["b"]}', "field 'completion' must be text, not a list"),
@@ -138,6 +142,10 @@ def test_a_bad_row_is_named_by_file_line_and_field(tmp_path, name, content, mess
     assert refusal.value.reason == "DataInvalid"
 
 
+def zstd(text):
+    return pa.compress(text.encode(), "zstd", asbytes=True)
+
+
 def parquet(rows, **options):
     sink = io.BytesIO()
     pq.write_table(rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows), sink, **options)
@@ -150,6 +158,9 @@ def parquet(rows, **options):
         ("a.jsonl.gz", lambda: gzip.compress(JSONL.encode("utf-8-sig"))),
         ("a.JSON.GZ", lambda: gzip.compress(json.dumps(OBJECTS).encode())),
         ("members.csv.gz", lambda: gzip.compress(CSV[:20].encode()) + gzip.compress(CSV[20:].encode())),
+        ("a.jsonl.zst", lambda: zstd(JSONL)),
+        ("array.json.zstd", lambda: zstd(json.dumps(OBJECTS))),
+        ("frames.csv.zst", lambda: zstd(CSV[:20]) + zstd(CSV[20:])),
         ("a.parquet", lambda: parquet(OBJECTS, row_group_size=2)),
         ("a.parquet.gz", lambda: gzip.compress(parquet(OBJECTS))),
         ("extras.parquet", lambda: parquet([row | {"image": b"\xff", "meta": {"a": [1]}} for row in OBJECTS])),
@@ -157,7 +168,7 @@ def parquet(rows, **options):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_gzip_and_parquet_read_the_same_as_plain_text(tmp_path, name, content):
+def test_compressed_and_parquet_files_read_the_same_as_plain_text(tmp_path, name, content):
     assert read(tmp_path, name, content()) == PAIRS
 
 
@@ -209,6 +220,12 @@ DEEP = "[" * 101 + "]" * 101
         ("a.jsonl.gz", lambda: gzip.compress(JSONL.encode())[:-9], "not a complete gzip file"),
         ("a.jsonl.gz", lambda: JSONL, "not a complete gzip file"),
         ("a.jsonl", lambda: gzip.compress(JSONL.encode()), "add .gz to its name"),
+        ("a.jsonl.zst", lambda: zstd(JSONL)[:-9], "not a complete zstd file"),
+        ("a.jsonl.zst", lambda: zstd(LONG) * 50, "line 1: longer than the limit"),
+        ("a.jsonl", lambda: zstd(JSONL), "add .zst to its name"),
+        ("a.csv", lambda: parquet(OBJECTS), "end its name in .parquet"),
+        ("a.json", lambda: json.dumps({"data": OBJECTS}, indent=1), "if the rows are the items of 'data'"),
+        ("a.json", lambda: json.dumps(OBJECTS[0], indent=1)[:-1], "line 4: not JSON"),
         ("a.parquet", lambda: parquet(OBJECTS)[:-9], "not a readable Parquet file"),
         ("a.json", lambda: json.dumps(OBJECTS)[:-1], "the file ends before the array does"),
         ("a.json", lambda: json.dumps(OBJECTS) + "\n[]", "line 2: more follows the array"),

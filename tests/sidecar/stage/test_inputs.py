@@ -158,7 +158,13 @@ def test_a_private_model_and_dataset_need_the_token_and_never_show_it(private_hu
     assert "23 rows" in done.stdout
     assert "hunter2" not in done.stdout + done.stderr
     assert {name for name in fetched if "/" in name} == {"data/train.jsonl"}
+    assert "'data/picture.png'" in done.stdout + done.stderr
     assert any((tmp_path / "cache").rglob("tokenizer.json"))
+
+    job = write_job(tmp_path, "hf://me/model", "hf://datasets/me/set/**/tr*")
+    environment["HF_HOME"] = str(tmp_path / "empty")
+    assert "23 rows" in tunelet("preview", job, env=environment | {"HF_TOKEN": "hunter2"}).stdout
+    assert {name for name in fetched if "/" in name} == {"data/train.jsonl"}
 
 
 def test_a_full_cache_is_not_blamed_on_the_work_directory(tmp_path, monkeypatch):

@@ -30,13 +30,15 @@ class RowFormat:
 class RowFields:
     """A row's values, looked up by field. It records which columns were read, so that the others get a notice."""
 
-    def __init__(self, row: Row, row_format: RowFormat, data: Data, configured: Mapping[str, Column]) -> None:
+    def __init__(
+        self, row: Row, row_format: RowFormat, data: Data, configured: Mapping[str, Column], resumes: bool = False
+    ) -> None:
         self.row = row
         self.location = row.location
         self.data = data
         self.configured = configured
         """The column of each field that `data.columns` names."""
-        self.notices = RowNotices()
+        self.notices = RowNotices(resumes)
         self.accounted_for: set[Column] = set()
         """The columns that were read, or that have a notice of their own."""
         self._default_columns = row_format.default_columns
@@ -95,7 +97,18 @@ def require_column(row: Row, column: Column, setting: str) -> Any:
     if column in row.values:
         return row.values[column]
     found = ", ".join(reprlib.repr(name) for name in list(row.values)[:12]) or "none"
-    problem = f"no field {column!r} (it has {found}); {setting} names the one to use"
+    problem = f"no field {column!r} (it has {found}); "
+    wrapper = next((name for name, value in row.values.items() if _holds_rows(value)), None)
+    if wrapper is not None:
+        problem += f"if the rows are the items of {reprlib.repr(wrapper)}, save that array alone; otherwise "
+    problem += f"{setting} names the one to use"
     if isinstance(column, str):
         problem += ", or gives its number in a table without a header"
     raise data_error(row.location, problem)
+
+
+def _holds_rows(value: Any) -> bool:
+    """Returns whether a value is a list of objects other than messages."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    return value[0].keys().isdisjoint(("role", "from"))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tunelet_data.formats.objects import as_list
+from tunelet_data.formats.notices import RowNotices
 from tunelet_data.readers.values import data_error, flag_of, has_value
 
 # For each key, the value that means "train on this".
@@ -30,16 +30,19 @@ def take_loss_flag(source: dict[Any, Any], location: str, label: str) -> bool | 
     return all(verdicts) if verdicts else None
 
 
-def refuse_character_ranges(message: dict[Any, Any], location: str, label: str) -> None:
+def refuse_character_ranges(message: dict[Any, Any], location: str, label: str, notices: RowNotices) -> None:
     """Raises if a message excludes ranges of its characters from the loss, as Axolotl's rows can."""
     for key in _CHARACTER_RANGES:
-        if key not in message:
+        spans = message.get(key)
+        if not isinstance(spans, list):
             continue
-        for span in as_list(message[key], location, f"{label}.{key}"):
+        for span in spans:
             if isinstance(span, dict) and flag_of(span.get("train")) is False:
-                raise partly_masked_error(location, f"{label}.{key}")
+                refuse_partly_masked(location, f"{label}.{key}", notices)
 
 
-def partly_masked_error(location: str, label: str) -> Exception:
-    """Returns the error for a turn of which only a piece is to be trained."""
-    return data_error(location, f"{label} excludes a piece of a turn from the loss; a turn is trained whole or not")
+def refuse_partly_masked(location: str, label: str, notices: RowNotices) -> None:
+    """Refuses a turn of which only a piece is to be trained."""
+    notices.refuse_new_run(
+        location, f"{label} excludes a piece of a turn from the loss; a turn is trained whole or not"
+    )

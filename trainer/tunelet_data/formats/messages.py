@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tunelet_data.formats.content import Content, read_content, read_text, read_tool_result
-from tunelet_data.formats.loss_flags import partly_masked_error, refuse_character_ranges, take_loss_flag
+from tunelet_data.formats.loss_flags import refuse_character_ranges, refuse_partly_masked, take_loss_flag
 from tunelet_data.formats.notices import RowNotices
 from tunelet_data.formats.objects import as_list, as_object, take
 from tunelet_data.formats.tool_calls import read_call_message, read_tool_calls
@@ -151,9 +151,9 @@ def _messages(source: dict[Any, Any], location: str, label: str, notices: RowNot
         tool_call_id = optional_text(source.pop("tool_call_id", None), location, f"{label}.tool_call_id")
         turn = replace(turn, tool_name=tool_name, tool_call_id=tool_call_id)
     if role == "assistant":
-        loss_flag = _flag_of_parts(loss_flag, content, location, content_label)
+        loss_flag = _flag_of_parts(loss_flag, content, location, content_label, notices)
         if loss_flag is not False:
-            refuse_character_ranges(source, location, label)
+            refuse_character_ranges(source, location, label, notices)
     notices.add_unused_keys(source)
 
     messages = [_Message(result, content_label) for result in content.tool_results]
@@ -174,13 +174,16 @@ def _take_reasoning(source: dict[Any, Any], location: str, label: str, notices: 
     return reasoning
 
 
-def _flag_of_parts(of_message: bool | None, content: Content, location: str, label: str) -> bool | None:
+def _flag_of_parts(
+    of_message: bool | None, content: Content, location: str, label: str, notices: RowNotices
+) -> bool | None:
     """Returns a message's loss flag, which its parts override if they agree."""
     if content.loss_flags <= {None}:
         return of_message
     flags = {of_message is not False if flag is None else flag for flag in content.loss_flags}
     if len(flags) > 1:
-        raise partly_masked_error(location, label)
+        refuse_partly_masked(location, label, notices)
+        return of_message
     return flags.pop()
 
 
@@ -194,7 +197,7 @@ def _turn(messages: list[_Message], location: str, notices: RowNotices) -> Turn:
 
     flags = {message.loss_flag for message in messages} - {None}
     if len(flags) > 1:
-        raise partly_masked_error(location, messages[-1].label)
+        refuse_partly_masked(location, messages[-1].label, notices)
     pieces = [message.turn for message in messages]
     turn = Turn(
         "assistant",

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tunelet_data.readers.values import has_value
+from tunelet_data.readers.values import FileNotice, data_error, has_value, listed
 
 _MAX_NOTICES_OF_NAMES = 4
-_MAX_NAMES_IN_A_NOTICE = 12
 _MAX_OTHER_NOTICES = 32
 
 
 class RowNotices:
-    """What a format has to say about one row."""
+    """What a format has to say about one row. `resumes` is that of `read_conversations`."""
 
-    def __init__(self) -> None:
+    def __init__(self, resumes: bool = False) -> None:
+        self._resumes = resumes
         self.messages: dict[str, None] = {}
         self.unused_keys: dict[str, None] = {}
         """The keys of messages, content parts and tool calls that have a value which is not used."""
@@ -23,6 +23,12 @@ class RowNotices:
     def add(self, message: str) -> None:
         """Adds a notice, which must not name the row."""
         self.messages[message] = None
+
+    def refuse_new_run(self, location: str, problem: str) -> None:
+        """Raises for a row that can be trained on only otherwise than it was meant, unless a run has begun with it."""
+        if not self._resumes:
+            raise data_error(location, problem)
+        self.add(f"A new job would refuse a row of this run: {problem}")
 
     def add_unused_keys(self, rest: Mapping[str, Any]) -> None:
         """Records the keys with a value in what is left of an object once it has been read."""
@@ -44,16 +50,9 @@ class _UnusedNames:
         new = [name for name in names if name not in self._notice_by_name]
         if new and self._count < _MAX_NOTICES_OF_NAMES:
             self._count += 1
-            self._notice_by_name |= dict.fromkeys(new, f"{self._subject} that are not used: {_listed(new)}")
+            self._notice_by_name |= dict.fromkeys(new, f"{self._subject} that are not used: {listed(new)}")
         overflow = f"{self._subject} that are not used: more than these notices name"
         return [self._notice_by_name.get(name, overflow) for name in names]
-
-
-def _listed(names: list[str | int]) -> str:
-    shown = [repr(name)[:40] if name != "" else "one without a name" for name in names[:_MAX_NAMES_IN_A_NOTICE]]
-    if len(names) > len(shown):
-        shown.append(f"and {len(names) - len(shown)} more")
-    return ", ".join(shown)
 
 
 class BoundedNotices:
@@ -66,6 +65,12 @@ class BoundedNotices:
         self._columns = _UnusedNames("Columns")
         self._keys = _UnusedNames("Keys of messages")
         self._others: set[str] = set()
+        self._first_locations: dict[str, str] = {}
+
+    def of_file(self, notice: FileNotice) -> str:
+        """Returns a reader's notice, with the place where it first came up."""
+        location = self._first_locations.setdefault(notice.message, notice.location)
+        return f"{notice.message}; first in {location}"
 
     def notices(self, others: Iterable[str], of_row: RowNotices, columns: Iterable[str | int]) -> tuple[str, ...]:
         """Returns a row's notices: `others`, those of its format, and those about its unused `columns` and keys."""

@@ -5,7 +5,7 @@ A job that names its columns in `data.columns` has said what it wants, and gets 
 
 from tunelet_data.formats.fields import RowFields
 from tunelet_data.formats.turns import Turn
-from tunelet_data.readers.values import column_key, data_error
+from tunelet_data.readers.values import column_key
 
 _MEDIA_LISTS = ("images", "videos", "audios")
 _SINGLE_MEDIA = ("image", "video", "audio")
@@ -28,7 +28,7 @@ def refuse_unsupported(fields: RowFields, turns: list[Turn]) -> None:
 def refuse_preference(fields: RowFields) -> None:
     """Raises if the row has `chosen`. It is called for rows that have no other answer."""
     if fields.is_unused("chosen"):
-        raise data_error(
+        fields.notices.refuse_new_run(
             fields.location,
             "its answer is in 'chosen', as for preference tuning; to learn that answer alone, name it in "
             "data.columns.completion with data.columns.prompt, or in data.columns.messages if it is a whole dialogue",
@@ -47,7 +47,7 @@ def _refuse_media(fields: RowFields, turns: list[Turn]) -> None:
         )
         if is_input:
             problem = f"it has {column!r}, and only text is trained on; to use the text alone, {_OVERRIDE}"
-            raise data_error(fields.location, problem)
+            fields.notices.refuse_new_run(fields.location, problem)
 
 
 def _refuse_undesirable(fields: RowFields) -> None:
@@ -61,4 +61,4 @@ def _refuse_undesirable(fields: RowFields) -> None:
             fields.accounted_for.add(column)
         elif label == "false":
             problem = f"{column!r} is false, which marks an answer to avoid; remove such rows, or {_OVERRIDE}"
-            raise data_error(fields.location, problem)
+            fields.notices.refuse_new_run(fields.location, problem)

@@ -1,1 +1,1 @@
-"""Reads CSV, TSV, JSON, JSON Lines and Parquet files as rows. `files.read_rows` picks the reader."""
+"""Reads CSV, TSV, JSON, JSON Lines, Parquet, Arrow and Excel files as rows. `files.py` picks the reader."""

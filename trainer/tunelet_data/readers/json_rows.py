@@ -1,16 +1,16 @@
-"""Reads the rows of a JSON Lines file or of one JSON array. The content decides which, not the extension."""
+"""Reads the rows of JSON Lines, of one JSON array or of indented objects. The content decides, not the extension."""
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import count
 from typing import IO, Any
 
+from tunelet_api.reasons import JobError
 from tunelet_data.readers.text import check_utf8, read_lines
 from tunelet_data.readers.values import (
     DECODER,
     MAX_ROW_CHARACTERS,
     Row,
+    Rows,
     by_name,
     check_depth,
     data_error,
@@ -20,38 +20,53 @@ from tunelet_data.readers.values import (
 )
 
 CHUNK_CHARACTERS = 2**16
-"""How much of an array is read at a time."""
+"""How much of an array, or of indented objects, is read at a time."""
 
 _WHITESPACE = re.compile(r"[ \t\n]*")
 
 
-def json_rows(stream: IO[str], file_name: str) -> Iterator[Row]:
-    """Yields a row for each line, or for each item if the file starts as an array."""
+def json_rows(stream: IO[str], file_name: str) -> Rows:
+    """Yields a row for each line, for each item if the file starts as an array, or for each indented object."""
     is_array = stream.read(4096).lstrip().startswith("[")
     stream.seek(0)
     if is_array:
-        yield from _ArrayReader(stream, file_name)
+        yield from _ValueReader(stream, file_name).array()
+        return
+    first_line = next(filter(str.strip, read_lines(stream, file_name)), "").strip()
+    stream.seek(0)
+    if first_line.startswith("{") and first_line.endswith(("{", "[", ",")):
+        yield from _ValueReader(stream, file_name).objects()
     else:
         yield from _json_lines(stream, file_name)
 
 
-def _row(value: Any, location: str) -> Row:
+def _row(value: Any, location: str) -> Row | JobError:
     if not isinstance(value, dict):
-        raise data_error(location, "a row must be a JSON object")
+        return data_error(location, "a row must be a JSON object")
     return Row(by_name(value.items()), location)
 
 
-def _json_lines(stream: IO[str], file_name: str) -> Iterator[Row]:
+def _json_lines(stream: IO[str], file_name: str) -> Rows:
     hint = "; a line must hold one whole object, or the file one array"
     for number, line in enumerate(read_lines(stream, file_name), 1):
-        if line.strip():
-            location = f"{file_name}, line {number}"
-            text = line.rstrip("\n").removeprefix("\ufeff")
-            yield _row(parse_json(text, location, hint), location)
+        text = line.rstrip("\n").removeprefix("\ufeff")
+        if not text.strip():
+            continue
+        location = f"{file_name}, line {number}"
+        try:
+            check_utf8(text, file_name, number)
+            value = parse_json(text, location, hint)
+        except JobError as error:
+            yield error
+        else:
+            yield _row(value, location)
 
 
-class _ArrayReader:
-    """Streams a JSON array one item at a time, since the standard library decodes only what is in memory."""
+class _ValueReader:
+    """Streams JSON values one at a time, since the standard library decodes only what is in memory.
+
+    A syntax error ends the file: without a row on each line, nothing tells where the next one begins.
+    """
 
     def __init__(self, stream: IO[str], file_name: str) -> None:
         self._stream = stream
@@ -59,25 +74,36 @@ class _ArrayReader:
         self._buffer = ""
         self._position = 0
         self._line = 1
+        self._items = 0
 
-    def __iter__(self) -> Iterator[Row]:
+    def array(self) -> Rows:
+        """Yields the items of a file that is one array."""
         self._expect("[")
-        if self._peek() != "]":
-            yield from self._items()
+        while self._peek() != "]":
+            if self._items:
+                self._expect(",")
+            yield self._next_row()
         self._expect("]")
         if self._peek():
             raise data_error(self._location(self._line), "more follows the array; the file must hold just one")
 
-    def _items(self) -> Iterator[Row]:
-        for number in count(1):
-            self._skip_whitespace()
-            location = f"{self._location(self._line)}, item {number}"
-            item = self._decode_item(location)
+    def objects(self) -> Rows:
+        """Yields the objects of a file that has one after another, each on any number of lines, as jq prints them."""
+        while self._peek():
+            yield self._next_row()
+            if self._peek() == ",":
+                self._expect(",")
+
+    def _next_row(self) -> Row | JobError:
+        self._skip_whitespace()
+        self._items += 1
+        location = f"{self._location(self._line)}, item {self._items}"
+        item = self._decode_item(location)
+        try:
             check_depth(item, location)
-            yield _row(item, location)
-            if self._peek() == "]":
-                return
-            self._expect(",")
+        except JobError as error:
+            return error
+        return _row(item, location)
 
     def _location(self, line: int) -> str:
         return f"{self._file_name}, line {line}"

@@ -7,7 +7,13 @@ from typing import IO, Any
 
 from tunelet_data.readers.values import MAX_ROW_CHARACTERS, SURROGATE, data_error, too_long_error
 
-_GZIP_MAGIC = "\x1f\udc8b"  # The bytes 1f 8b, as `open_text` decodes them.
+# How other types of file begin, as `open_text` decodes that.
+_ADVICE_BY_MAGIC = {
+    "\x1f\udc8b": "add .gz to its name",
+    "(\udcb5/\udcfd": "add .zst to its name",
+    "PAR1": "end its name in .parquet",
+    "PK\x03\x04": "end its name in .xlsx if it is a workbook, and unzip it otherwise",
+}
 
 
 def open_text(binary: Any) -> IO[str]:
@@ -22,8 +28,9 @@ def check_utf8(text: str, file_name: str, first_line: int) -> None:
         return
     valid_start = re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0]
     line = first_line + valid_start.count("\n")
-    if text.startswith(_GZIP_MAGIC):
-        problem = "not UTF-8 text; add .gz to its name"
+    advice = next((advice for magic, advice in _ADVICE_BY_MAGIC.items() if text.startswith(magic)), None)
+    if advice and first_line == 1:
+        problem = f"not UTF-8 text; {advice}"
     elif has_nul:
         problem = "not UTF-8 text (it has a NUL, as UTF-16 and padded exports do); save the file as UTF-8"
     else:
@@ -32,11 +39,10 @@ def check_utf8(text: str, file_name: str, first_line: int) -> None:
 
 
 def read_lines(stream: IO[str], file_name: str) -> Iterator[str]:
-    """Yields each validated line. It never reads more of a line than a row may have."""
+    """Yields each line, for the caller to `check_utf8`. It never reads more of a line than a row may have."""
     number = 0
     while line := stream.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_long_error(f"{file_name}, line {number}")
-        check_utf8(line, file_name, number)
         yield line

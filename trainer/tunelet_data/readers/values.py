@@ -7,10 +7,10 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tunelet_api.reasons import JobError, Reason
 
@@ -28,6 +28,14 @@ _PYTHON_LITERAL = re.compile(r"\s*[\[{][\s\[{(]*'")
 _MAX_LITERAL_CHARACTERS = 2**20  # Python's parser needs up to 500 bytes for each.
 
 
+class FileNotice(NamedTuple):
+    """A doubt about how a file was read. Of those with the same `message`, the user sees the first."""
+
+    message: str
+    """It is the same for every file and row."""
+    location: str
+
+
 @dataclass(frozen=True)
 class Row:
     """One row of a data file."""
@@ -35,6 +43,11 @@ class Row:
     values: dict[Any, Any]
     """Keyed by `column_key` or, in a table without a header, by column number."""
     location: str
+    notices: tuple[FileNotice, ...] = ()
+
+
+Rows = Iterator[Row | JobError]
+"""What a reader yields: each row or, if it can go on after a bad one, that row's error."""
 
 
 class TypedFloat(float):
@@ -48,8 +61,34 @@ class TypedFloat(float):
         return number
 
 
-class Repeated:
-    """The placeholder for a column that a row has twice. It is an error only if that column is used."""
+class ClassName(str):
+    """The name of a class, in a column that stores its number."""
+
+    number: int
+
+
+class Unusable:
+    """The placeholder for a value that cannot be read. It is an error only if its column is used."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+
+
+class Repeated(Unusable):
+    """The placeholder for a column that a row has twice."""
+
+    def __init__(self) -> None:
+        super().__init__("occurs twice")
+
+
+class Unread(Unusable):
+    """The placeholder for a column that was not loaded. It may or may not have a value."""
+
+    def __init__(self) -> None:
+        super().__init__("was not loaded")
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def data_error(location: str, problem: str) -> JobError:
@@ -60,6 +99,18 @@ def data_error(location: str, problem: str) -> JobError:
 def too_long_error(location: str) -> JobError:
     """Returns the error for a row that exceeds `MAX_ROW_CHARACTERS`."""
     return data_error(location, f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+
+
+def listed(names: Sequence[str | int], limit: int = 12) -> str:
+    """Returns the first of the names as text for a message, and how many more there are."""
+    shown = [_shortened(repr(name)) if name != "" else "one without a name" for name in names[:limit]]
+    if len(names) > limit:
+        shown.append(f"and {len(names) - limit} more")
+    return ", ".join(shown)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:20]}...{text[-37:]}"
 
 
 def column_key(name: str) -> str:
@@ -159,8 +210,8 @@ def nested_cell(value: Any, location: str, label: str) -> Any:
 
 def nested_value(value: Any, location: str, label: str) -> Any:
     """Returns a list or an object, or None if blank. Text is parsed: CSV, and many JSON files, store these as text."""
-    if isinstance(value, Repeated):
-        raise data_error(location, f"{label} occurs twice")
+    if isinstance(value, Unusable):
+        raise data_error(location, f"{label} {value.problem}")
     if is_blank(value):
         return None
     if isinstance(value, str):
@@ -178,8 +229,8 @@ def text_of(value: Any, location: str, label: str) -> str:
         return value.text
     if isinstance(value, int):
         return str(value).lower()  # JSON spells booleans in lower case.
-    if isinstance(value, Repeated):
-        raise data_error(location, f"{label} occurs twice")
+    if isinstance(value, Unusable):
+        raise data_error(location, f"{label} {value.problem}")
     found = _TYPE_NAMES.get(type(value), repr(value)[:40])
     raise data_error(location, f"{label} must be text, not {found}")
 

@@ -1,7 +1,7 @@
 """Finds a job's input files: data, graph embeddings and `initFrom`. Local ones are read in place, others downloaded."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, product
@@ -12,7 +12,9 @@ from tunelet_api.reasons import Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
 from tunelet_data.readers.files import DataFile
+from tunelet_data.readers.values import listed
 from tunelet_sidecar.stage.data_files import Fetcher
+from tunelet_sidecar.storage.globs import has_wildcard, split_glob
 from tunelet_sidecar.storage.store import sha256_of
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -61,15 +63,36 @@ class Inputs:
         field_name = "data.sources" if self.sources else "data.train"
         for uri, file in product(spec.data.train_uris, self.train):
             folder = f"{uri.rstrip('/')}/"
+            if has_wildcard(uri) and not file.name.startswith(folder):
+                folder, _ = split_glob(uri)
             name = file.name.removeprefix(folder)
-            if file.name.startswith(folder) and _HELD_OUT.search(name):
+            if file.is_shard and file.name.startswith(folder) and _HELD_OUT.search(name):
                 yield f"{field_name} includes {name}, whose name suggests held-out data"
                 return
 
 
-def fetch_inputs(spec: Spec, downloads: Path, pinned: Mapping[str, str] | None = None) -> Inputs:
-    """Finds or downloads all of a job's input files. `pinned` is the `commits` of an earlier call."""
+def fetch_inputs(
+    spec: Spec, downloads: Path, pinned: Mapping[str, str] | None = None, earlier_digests: Collection[str] = ()
+) -> Inputs:
+    """Finds or downloads all of a job's input files. `pinned` is the `commits` of an earlier call.
+
+    `earlier_digests` are those of the runs that the job may resume. Release 0.1.0 took other files from some folders,
+    and a run that began with those goes on with them.
+    """
     fetcher = Fetcher(spec, downloads, dict(pinned or {}))
+    inputs = _fetch(spec, fetcher)
+    if not earlier_digests or not fetcher.differs_from_first_release or inputs.digest() in earlier_digests:
+        return inputs
+    earlier = _fetch(spec, Fetcher(spec, downloads / "earlier", fetcher.commits, as_first_release=True))
+    if earlier.digest() not in earlier_digests:
+        return inputs
+    differing = {file.name for file in inputs.files()} ^ {file.name for file in earlier.files()}
+    names = listed(sorted(differing), 6)
+    earlier.skipped.append(f"The run goes on with the data files that it began with. A new job's differ in {names}")
+    return earlier
+
+
+def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
     graph_prefix = spec.graph_prefix
     sources = [fetcher.data([source.uri]) for source in spec.data.sources or ()]
     train = list(chain.from_iterable(sources)) if sources else fetcher.data(spec.data.train)

@@ -3,15 +3,17 @@
 The Hub is read only and has revisions and its own cache, so it is not a `Store`: a download returns a local folder.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from glob import escape
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_pod.process import log
 from tunelet_sidecar.storage import HUB_SCHEME
+from tunelet_sidecar.storage.globs import has_wildcard
 
 
 def path_of(uri: str) -> str:
@@ -48,19 +50,46 @@ def snapshot(
     return Path(folder)
 
 
+def _split(uri: str) -> tuple[str, str, str]:
+    """Returns the repository, the revision and the path of `hf://[datasets/]owner/name[@revision]/path`."""
+    parts = path_of(uri).split("/")
+    repo_parts = 3 if parts[0] == "datasets" else 2
+    repo, _, revision = "/".join(parts[:repo_parts]).partition("@")
+    return repo, revision or "main", "/".join(parts[repo_parts:])
+
+
 def data_path(uri: str, suffixes: Sequence[str], absent: Reason, commits: dict[str, str]) -> Path:
-    """Downloads `hf://[datasets/]owner/name[@revision]/path`, and returns its local path.
+    """Downloads `hf://[datasets/]owner/name[@revision]/path`, and returns its local path. The path may be a glob.
 
     Of a folder, only the files with one of `suffixes` are downloaded. `commits` pins each `repo@revision` to a commit;
     one that is not in it yet is added.
     """
-    parts = path_of(uri).split("/")
-    repo_parts = 3 if parts[0] == "datasets" else 2
-    repo, _, revision = "/".join(parts[:repo_parts]).partition("@")
-    revision = revision or "main"
-    path = "/".join(parts[repo_parts:])
+    repo, revision, path = _split(uri)
     patterns = [escape(path), *(f"{escape(path)}/*{suffix}".lstrip("/") for suffix in suffixes)]
+    if has_wildcard(path):
+        glob = path.replace("**/", "*")  # The Hub's `*` matches slashes too, so this may download more than it must.
+        patterns += [f"{glob}/*{suffix}" for suffix in suffixes]
+        if glob.endswith("*"):
+            patterns += [glob + suffix for suffix in suffixes]
+        else:
+            patterns.append(glob)
     name = f"{repo}@{revision}"
     folder = snapshot(repo, commits.get(name) or revision, patterns, (), absent)
     commits[name] = folder.name
     return folder / path
+
+
+def file_names(uri: str, commits: Mapping[str, str]) -> list[str]:
+    """Lists all files below a folder that `data_path` has pinned. It lists none if only the cache can be reached."""
+    repo, revision, path = _split(uri)
+    try:
+        names = list_repo_files(
+            repo.removeprefix("datasets/"),
+            repo_type="dataset" if repo.startswith("datasets/") else "model",
+            revision=commits[f"{repo}@{revision}"],
+        )
+    except Exception as error:  # The names are only for notices, and the errors are those of the Hub's HTTP client.
+        log.warning("Cannot list %s, so no notice names the files that are skipped: %s", uri, type(error).__name__)
+        return []
+    prefix = f"{path}/" if path else ""
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
