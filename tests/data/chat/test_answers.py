@@ -224,6 +224,12 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_a_notice_with_the_cure():
     assert turned_on == ["So.\n</think>\n\nb<|im_end|>"]
 
 
+def test_an_answer_follows_a_generation_prompt_that_is_worded_otherwise_than_its_header():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'B:' if add_generation_prompt }}"
+    tokenizer = tiny.tokenizer(template)
+    assert tokenizer.decode(encoder(tokenizer).encode(conversation(PLAIN)).ids) == "user: a</s>B:b</s>"
+
+
 def test_a_generation_prompt_that_no_answer_fits_is_refused():
     template = tiny.TEMPLATE + "{{ '<|muse|>' if add_generation_prompt }}"
     with pytest.raises(JobError, match=r"line 1: the model's chat template .* generation prompt ends in .*muse"):

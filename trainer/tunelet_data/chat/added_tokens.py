@@ -15,10 +15,9 @@ class AddedTokens:
         longest_first = sorted(filter(str.strip, texts), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def from_last(self, text: str) -> str:
-        """Returns `text` from its last added token on, or all of it if it has none."""
-        starts = [match.start() for match in self.pattern.finditer(text)]
-        return text[starts[-1] :] if starts else text
+    def last(self, text: str) -> str:
+        """Returns the last of the tokens in `text`, or nothing."""
+        return "".join(self.pattern.findall(text)[-1:])
 
     def closes_block(self, prompt: str) -> bool:
         """Whether a prompt ends in a closed reasoning block: in `</think>`, or `<|channel>thought <channel|>`."""

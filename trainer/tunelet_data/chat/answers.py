@@ -59,8 +59,8 @@ class Answers:
         """Returns the prompt for `context`, and `turn` as its answer. `rendered` is both as text, if already known."""
         prompt = self.render(context, tools, prompt=True)
         reasoning, without_reasoning = _split_reasoning(turn)
-        if reasoning and self._tokens.closes_block(prompt):
-            return self.after(context, without_reasoning, tools)._replace(lost_reasoning=True)
+        if turn != without_reasoning and self._tokens.closes_block(prompt):
+            return self.after(context, without_reasoning, tools)._replace(lost_reasoning=bool(reasoning))
 
         rendered = rendered or self.render([*context, turn], tools)
         is_hidden = reasoning and _same_but_for_whitespace(rendered, self.render([*context, without_reasoning], tools))
@@ -96,8 +96,9 @@ class Answers:
         if plain.startswith(prompt):
             return plain.removeprefix(prompt), bool(reasoning)
 
-        ends_like_header = _same_but_for_whitespace(*map(self._tokens.from_last, (prompt, header)))
-        if plain.startswith(header) and (ends_like_header or self._tokens.closes_block(prompt)):
+        # A token that only the prompt has may open a block, and nothing here tells how to close it.
+        differs_only_in_text = self._tokens.last(prompt) == self._tokens.last(header)
+        if plain.startswith(header) and (differs_only_in_text or self._tokens.closes_block(prompt)):
             return plain.removeprefix(header), bool(reasoning)
         raise RenderError(f"its generation prompt ends in {prompt[-60:]!r}, but its answers follow {header[-60:]!r}")
 

@@ -62,7 +62,7 @@ class Endings:
         shared = os.path.commonprefix([if_last, if_followed])
         end = self._end_of_last_closer(shared) or self._end_of_last_closer(if_last)
         if end:
-            return Ending(self.tokens.from_last(if_last[:end]), extra=if_last[end:])
+            return Ending(self.tokens.last(if_last[:end]), extra=if_last[end:])
         stop_string = shared if shared.strip() else if_last
         return Ending(stop_string, extra=if_last.removeprefix(stop_string))
 
@@ -86,7 +86,7 @@ class Endings:
         if_followed = self._between([QUESTION, one_call, result], [TOOL])
         opening = self._opening_of_next_turn(if_last, if_followed)
         end = self._end_of_last_closer(if_last)
-        closer = self.tokens.from_last(if_last[:end])
+        closer = self.tokens.last(if_last[:end])
         closes_the_turn = end > 0 and closer not in between_calls
         if opening and (self.answer.missing or not closes_the_turn):
             return opening
