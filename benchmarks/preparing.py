@@ -1,6 +1,6 @@
 """Time and memory of `stage` for 100,000 rows and for 1,000,000. Linux only.
 
-Usage: python -m benchmarks.preparing [jsonl|json|csv|parquet|jsonl.gz]...
+Usage: python -m benchmarks.preparing [mix|jsonl|json|csv|parquet|jsonl.gz]...
 """
 
 import csv
@@ -8,13 +8,18 @@ import gzip
 import json
 import os
 import random
+import resource
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from safetensors.numpy import save_file
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.local import measure, placed
@@ -24,11 +29,38 @@ COUNTS = (100_000, 1_000_000)
 SAMPLE = Path(__file__).parent.parent / "examples/alerts.jsonl"
 
 
-def _write(path: Path, count: int) -> None:
-    """Writes `count` of the demo's rows, each made unique by a number."""
-    rng = random.Random(0)
+class Figures(NamedTuple):
+    """What one `stage` process took."""
+
+    seconds: float
+    cpu_seconds: float
+    memory: int
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s, {self.cpu_seconds:.0f} s of CPU, {self.memory / 1e6:.0f} MB"
+
+
+def _prompt_completion(prompt: str, completion: str) -> dict[str, Any]:
+    return {"prompt": prompt, "completion": completion}
+
+
+def _messages(prompt: str, completion: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]}
+
+
+def _alpaca(prompt: str, completion: str) -> dict[str, Any]:
+    return {"instruction": prompt, "output": completion}
+
+
+def _ticket(prompt: str, completion: str) -> dict[str, Any]:
+    return {"subject": prompt, "route": completion}
+
+
+def _write(path: Path, count: int, as_row: Callable[[str, str], dict[str, Any]]) -> None:
+    """Writes `count` of the demo's rows, each made unique by the file's name and a number."""
     sample = [json.loads(line) for line in SAMPLE.read_text(encoding="utf-8").splitlines()]
-    rows = [row | {"prompt": f"{row['prompt']} #{n}"} for n, row in enumerate(rng.choices(sample, k=count))]
+    drawn = random.Random(path.name).choices(sample, k=count)
+    rows = [as_row(f"{row['prompt']} #{path.stem}{number}", row["completion"]) for number, row in enumerate(drawn)]
     if path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist(rows), path)
         return
@@ -42,27 +74,49 @@ def _write(path: Path, count: int) -> None:
             file.write("\n".join(map(json.dumps, rows)))
 
 
-def _stage(model: Path, extension: str, count: int) -> tuple[int, float]:
+def _write_data(root: Path, case: str, count: int) -> dict[str, Any]:
+    """Writes `count` rows, into one file or into three sources, and returns the job's `data`."""
+    if case != "mix":
+        _write(root / f"train.{case}", count, _prompt_completion)
+        return {"train": [str(root / f"train.{case}")]}
+    _write(root / "chats.jsonl", count // 2, _messages)
+    _write(root / "tasks.parquet", count * 3 // 10, _alpaca)
+    _write(root / "tickets.csv", count // 5, _ticket)
+    ticket_columns = {"prompt": "subject", "completion": "route"}
+    sources = [
+        {"uri": str(root / "chats.jsonl")},
+        {"uri": str(root / "tasks.parquet"), "repeat": 0.5, "systemPrompt": "Route the alert."},
+        {"uri": str(root / "tickets.csv"), "repeat": 2.5, "columns": ticket_columns},
+    ]
+    return {"sources": sources, "validationFraction": 0.05}
+
+
+def _children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _stage(model: Path, case: str, count: int) -> Figures:
     root = model / "work"
     root.mkdir()
-    data = root / f"train.{extension}"
-    _write(data, count)
-    placement = placed(root, {"model": {"uri": str(model)}, "data": {"train": [str(data)]}})
-    figures = measure([sys.executable, *PROGRAMS["stage"]], os.environ | placement.environment())
+    placement = placed(root, {"model": {"uri": str(model)}, "data": _write_data(root, case, count)})
+    cpu_before = _children_cpu_seconds()
+    memory, seconds = measure([sys.executable, *PROGRAMS["stage"]], os.environ | placement.environment())
     shutil.rmtree(root)
-    return figures
+    return Figures(seconds, _children_cpu_seconds() - cpu_before, memory)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         for part in (AutoConfig, AutoTokenizer):
             part.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(name)
-        Path(name, "model.safetensors").touch()  # `stage` does not open it.
-        print(f"| file | {COUNTS[0]:,} rows | {COUNTS[1]:,} rows | times the time | times the memory |\n{'|---' * 5}|")
-        for extension in sys.argv[1:] or ["jsonl"]:
-            small, large = (_stage(Path(name), extension, count) for count in COUNTS)
-            cells = " | ".join(f"{seconds:.0f} s, {memory / 1e6:.0f} MB" for memory, seconds in (small, large))
-            print(f"| {extension} | {cells} | {large[1] / small[1]:.1f} | {large[0] / small[0]:.2f} |", flush=True)
+        save_file({"unused": np.zeros(1)}, Path(name, "model.safetensors"))  # `stage` only takes its fingerprint.
+        print(f"| data | {COUNTS[0]:,} rows | {COUNTS[1]:,} rows | time ratio | CPU time ratio | memory ratio |")
+        print(f"{'|---' * 6}|")
+        for case in sys.argv[1:] or ["jsonl"]:
+            small, large = (_stage(Path(name), case, count) for count in COUNTS)
+            ratios = " | ".join(f"{of_large / of_small:.2f}" for of_small, of_large in zip(small, large, strict=True))
+            print(f"| {case} | {small} | {large} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stores a job's tokenized examples in flat files, which the ranks of a pod memory-map and so share.
+"""Stores a job's tokenized examples in flat files, which the ranks of a pod share through the page cache.
 
 | file       | dtype   | shape                                  |
 |------------|---------|----------------------------------------|
@@ -13,6 +13,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,8 @@ from tunelet_api.report import DataCounts
 from tunelet_data.example import Example
 from tunelet_data.mixing import mix
 from tunelet_pod.workdir import WorkDir
+
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 _IDS = "ids"
 _LOSS_MASK = "trained"
@@ -63,19 +66,18 @@ def trained_tokens(folder: Path) -> NDArray[np.int32]:
 
 
 class Examples:
-    """A map-style dataset over the examples in `folder`: all of them, or the subset at `indices`."""
+    """A map-style dataset over the examples in `folder`: all of them, or those at `indices`, which may repeat.
+
+    An example is read when it is asked for. Random reads of a memory map would soon make the whole file resident.
+    """
 
     def __init__(self, folder: Path, indices: NDArray[np.int64] | None = None) -> None:
-        self._ids = np.memmap(folder / _IDS, dtype=np.int32, mode="r")
-        self._loss_mask = np.memmap(folder / _LOSS_MASK, dtype=np.bool_, mode="r")
-        self._lengths = np.fromfile(folder / _LENGTHS, dtype=np.int64)
-        self._longest = np.fromfile(folder / _LONGEST, dtype=np.int64)
+        self._folder = folder
+        self._ends = np.fromfile(folder / _LENGTHS, dtype=np.int64)
+        self._ends.cumsum(out=self._ends)
         self._starts = np.fromfile(folder / _STARTS, dtype=np.int64)
-        self._ends = self._lengths.cumsum()
         self._indices = np.arange(len(self._ends)) if indices is None else indices
-        self._prefixes = None
-        if (folder / _PREFIXES).stat().st_size:
-            self._prefixes = np.memmap(folder / _PREFIXES, dtype=np.float32, mode="r").reshape(len(self._ends), -1)
+        self._prefix_width = (folder / _PREFIXES).stat().st_size // (4 * len(self._ends))
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -83,20 +85,27 @@ class Examples:
     @property
     def lengths(self) -> NDArray[np.int64]:
         """The number of tokens in each example, `[examples]`."""
-        return self._lengths[self._indices]
+        return np.fromfile(self._folder / _LENGTHS, dtype=np.int64)[self._indices]
 
     @property
     def longest(self) -> NDArray[np.int64]:
         """The number of tokens in each example's longest sequence, `[examples]`."""
-        return self._longest[self._indices]
+        return np.fromfile(self._folder / _LONGEST, dtype=np.int64)[self._indices]
 
     def __getitem__(self, position: int) -> Example:
-        index = self._indices[position]
-        tokens = slice(self._ends[index] - self._lengths[index], self._ends[index])
-        prefix = None if self._prefixes is None else self._prefixes[index]
-        first, last = self._starts.searchsorted([tokens.start, tokens.stop])
-        starts = tuple((self._starts[first:last] - tokens.start).tolist())
-        return Example(self._ids[tokens], self._loss_mask[tokens], prefix, starts=starts)
+        index = int(self._indices[position])
+        start = int(self._ends[index - 1]) if index else 0
+        end = int(self._ends[index])
+        ids = self._read(_IDS, np.int32, start, end - start)
+        loss_mask = self._read(_LOSS_MASK, np.bool_, start, end - start)
+        prefix = None
+        if self._prefix_width:
+            prefix = self._read(_PREFIXES, np.float32, index * self._prefix_width, self._prefix_width)
+        first, last = self._starts.searchsorted([start, end])
+        return Example(ids, loss_mask, prefix, starts=tuple((self._starts[first:last] - start).tolist()))
+
+    def _read(self, name: str, dtype: type[Scalar], start: int, count: int) -> NDArray[Scalar]:
+        return np.fromfile(self._folder / name, dtype=dtype, count=count, offset=start * np.dtype(dtype).itemsize)
 
 
 def open_examples(work: WorkDir, counts: DataCounts | None = None) -> tuple[Examples, Examples | None]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 
 from tunelet_api.spec import Spec
@@ -90,11 +89,14 @@ class Plan:
         count = min(total_steps(len(examples), spec.training), 1 + _SAMPLED_EXAMPLES // spec.training.global_batch_size)
         indices = [step_examples(step, len(examples), spec) for step in range(1, count + 1)]
         indices.append([int(examples.longest.argmax())])
-        batches = [[sequence for index in batch for sequence in examples[index].sequences()] for batch in indices]
-        self._steps: list[Step] = [[(len(e), int(e.loss_mask.sum())) for e in batch] for batch in batches]
-        inputs = [sequence.ids[:-2] for batch in batches for sequence in batch]
-        # What the first and the last in sorted order have in common, all have.
-        self._shared = common_length(min(inputs, key=np.ndarray.tobytes), max(inputs, key=np.ndarray.tobytes))
+        self._steps: list[Step] = []
+        common = examples[indices[0][0]].ids
+        for batch in indices:
+            sequences = [sequence for index in batch for sequence in examples[index].sequences()]
+            self._steps.append([(len(sequence), int(sequence.loss_mask.sum())) for sequence in sequences])
+            for sequence in sequences:
+                common = common[: common_length(common, sequence.ids[:-2])]
+        self._shared = len(common)
         self.need = self._need(spec)
 
     def _need(self, spec: Spec) -> Estimate:
