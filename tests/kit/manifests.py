@@ -16,6 +16,8 @@ def manifest(name="test", **sections):
         "data": {"train": ["s3://bucket/train.jsonl"]},
         "output": {"uri": "s3://bucket/out"},
     }
+    if "sources" in sections.get("data", {}):
+        del spec["data"]["train"]
     _update(spec, sections)
     return {"apiVersion": "tunelet.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
 
@@ -91,7 +93,7 @@ BROKEN_RULES = [
         for name, column, columns in _FORMATS_WITH_OTHER_COLUMNS
     ),
     ({"data": {"train": []}}, "set exactly one of train, sources"),
-    ({"data": {"sources": [_SOURCE]}}, "set exactly one of train, sources"),
+    ({"data": mixed(_SOURCE, train=["s3://a/c.csv"])}, "set exactly one of train, sources"),
     ({"data": mixed(_SOURCE, {"uri": "gs://a/b.csv"})}, "uri must be hf://, s3://, pvc:// or a path"),
     ({"data": mixed(_SOURCE | {"columns": {"text": "a", "system": "b"}})}, "text goes with no other column"),
     *(

@@ -11,6 +11,13 @@ from tests.kit.manifests import mixed
 SIZES = {"chats": 6, "tickets": 4, "tasks": 10}
 _SYSTEM_PROMPTS = {"chats": "Be kind.", "tickets": "Route it.", "tasks": ""}
 
+# As a template that drops old reasoning does, it shows an earlier answer otherwise than it was generated.
+REWRITING_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>\n"
+    "{{ 'gone' if message.role == 'assistant' and not loop.last else message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
 
 def pairs(name, count=None):
     """Returns a source's questions and answers. Each question begins with the source's name."""
@@ -20,10 +27,10 @@ def pairs(name, count=None):
 def chats(name):
     """Returns a source's rows as the messages that the model should see."""
     system = [{"role": "system", "content": _SYSTEM_PROMPTS[name]}] if _SYSTEM_PROMPTS[name] else []
-    return [[*system, *_exchange(question, answer)] for question, answer in pairs(name)]
+    return [[*system, *exchange(question, answer)] for question, answer in pairs(name)]
 
 
-def _exchange(question, answer):
+def exchange(question, answer):
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
@@ -38,7 +45,7 @@ def write_pairs(path, questions_and_answers):
 
 def three_sources(folder, repeats=(1, 1, 1), **settings):
     """Writes the sources into the folder, and returns the section `data` that mixes them."""
-    write_jsonl(folder / "chats.jsonl", [{"messages": _exchange(*pair)} for pair in pairs("chats")])
+    write_jsonl(folder / "chats.jsonl", [{"messages": exchange(*pair)} for pair in pairs("chats")])
     with (folder / "tickets.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("subject", "team"), *pairs("tickets")])
     tasks = [{"instruction": question, "output": answer} for question, answer in pairs("tasks")]

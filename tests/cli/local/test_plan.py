@@ -56,6 +56,20 @@ def test_the_steps_and_tokens_of_a_mix_count_its_repeats(plan, tiny_model, tmp_p
     assert re.search(r"tickets +4 +3 +12 +35\.3%", text)
 
 
+def test_an_example_of_many_sequences_needs_the_memory_of_its_longest(plan, large, tmp_path):
+    def planned(turns, **settings):
+        file = mixes.write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}])
+        data = {"train": [file], "chatTemplate": mixes.REWRITING_TEMPLATE} | settings
+        return plan(large, data=data, training={"microBatchTokens": 1})[1]
+
+    turns = mixes.exchange("a" * 100, "b" * 100) * 8
+    every_answer = planned(turns)
+    last_answer = planned(turns, lossOn="lastAssistant")
+    longest = len(tiny.tokenizer(mixes.REWRITING_TEMPLATE).apply_chat_template(turns).input_ids)
+    assert f"{longest:,} at most in one sequence" in every_answer
+    assert re.findall(r".* activations", every_answer) == re.findall(r".* activations", last_answer)
+
+
 @pytest.mark.parametrize(
     ("gpus", "sections", "expected"),
     [

@@ -1,4 +1,4 @@
-"""`tunelet preview` of a mix. tests/cli/test_main.py starts the command itself."""
+"""`tunelet preview` of a mix, and of examples with several sequences."""
 
 import json
 import re
@@ -44,3 +44,16 @@ def test_json_has_each_row_once_with_its_source(preview, tmp_path):
         for chat in mixes.chats(name)
     ]
     assert [(line["source"], line["inputIds"]) for line in map(json.loads, lines)] == expected
+
+
+def test_each_sequence_of_an_example_is_shown_as_the_model_sees_it(preview, tmp_path):
+    row = {"messages": mixes.exchange("a", "first") + mixes.exchange("b", "second")}
+    data = {"train": [mixes.write_jsonl(tmp_path / "a.jsonl", [row])], "chatTemplate": mixes.REWRITING_TEMPLATE}
+    _, first, second = re.split(r"example 1, sequence \d of 2", preview(data))
+    assert "⟦first<|end|>⟧" in first
+    assert "⟦second<|end|>⟧" in second
+    assert "gone" in second
+
+    lines = map(json.loads, preview(data, as_json=True).splitlines())
+    trained = [[label for label in line["labels"] if label != -100] for line in lines]
+    assert tiny.tokenizer().batch_decode(trained) == ["first<|end|>", "second<|end|>"]

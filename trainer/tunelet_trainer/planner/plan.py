@@ -128,8 +128,6 @@ class Plan:
         world_size = nodes * processes
         fsdp = {"parallel.deepspeed": None, "parallel.expertsOnCpu": None, "parallel.strategy": "fsdp"}
         yield {}
-        if self.sizes.stored_bits:
-            return
         if world_size > 1:
             yield fsdp
         for ep in range(2, self.sizes.experts + 1):
