@@ -13,7 +13,7 @@ from tunelet_api.spec import Quantization
 from tunelet_model.compat import bitsandbytes as bitsandbytes_compat
 from tunelet_model.compat import peft as peft_compat
 from tunelet_model.compat.torch import patch_forward
-from tunelet_model.compat.transformers import kept_unquantized
+from tunelet_model.compat.transformers import kept_in_float32, kept_unquantized
 
 
 def quantizable(model: PreTrainedModel) -> set[nn.Module]:
@@ -94,14 +94,23 @@ def _stored_layer_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Ten
     return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
-def patch_stored_layers(model: nn.Module, dtype: torch.dtype) -> None:
-    """Makes the packed layers of a bitsandbytes release compute what they do in a layout that dequantizes them.
+def patch_stored_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Makes a bitsandbytes release whose layers stay packed compute what it does in a layout that dequantizes them.
 
     Their own forward pass has the release's compute dtype or, in 8 bits, depends on the rest of the batch.
     """
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes."):
-            patch_forward(module, partial(_stored_layer_forward, module, dtype))
+    packed = [module for module in model.modules() if type(module).__module__.startswith("bitsandbytes.")]
+    if not packed:
+        return
+    for layer in packed:
+        patch_forward(layer, partial(_stored_layer_forward, layer, dtype))
+    # transformers leaves the other weights of such a release in their stored dtype, whatever it is asked for.
+    packed_weights = {layer.weight for layer in packed}
+    in_float32 = kept_in_float32(model, dtype)
+    for name, parameter in model.named_parameters():
+        if parameter not in packed_weights and not parameter.requires_grad:
+            stays_float32 = any(part in name for part in in_float32)
+            parameter.data = parameter.data.to(torch.float32 if stays_float32 else dtype)
 
 
 def quantize_block(block: nn.Module, pending: set[nn.Module], settings: Quantization, dtype: torch.dtype) -> None:

@@ -59,7 +59,9 @@ class _Probe:
         self._forward_backward = forward_backward
         self._any_rank = any_rank
         config = self._model.config.get_text_config()
-        self._widths = self_check.Widths.of(config, embedding_width(self._model), self._spec.lora.rank)
+        # Where layers differ, as in Gemma 4's head size, the model's own config refuses to give one value.
+        self._layer_configs = list(config.per_layer_config) if config.is_heterogeneous else [config]
+        self._widths = self_check.Widths.of(self._layer_configs[0], embedding_width(self._model), self._spec.lora.rank)
         self.notices: list[str] = []
 
     def passes(self, kernel: str) -> bool:
@@ -96,7 +98,8 @@ class _Probe:
     def _varlen_fault(self, trial: _Trial) -> str | None:
         config = self._model.config.get_text_config()
         layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-        has_window = "sliding_attention" in layer_types and getattr(config, "sliding_window", None)
+        windows = [getattr(layer, "sliding_window", None) for layer in self._layer_configs]
+        has_window = "sliding_attention" in layer_types and any(windows)
         if has_window and not any(trial.packed_batch.windows):
             return "the model's sliding window is only in its attention mask"
         if trial.packed_batch.unsupported:
