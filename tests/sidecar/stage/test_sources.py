@@ -83,6 +83,10 @@ REFUSED_BY_THE_TEMPLATE = '{"prompt": "refuse", "completion": "no"}'
 REFUSING_TEMPLATE = "{{ raise_exception('No.') if messages[0].content == 'refuse' else '' }}" + tiny.TEMPLATE
 BAD_LINES = {
     7: REFUSED_BY_THE_TEMPLATE,
+    9: '{"prompt": "an empty answer", "completion": ""}',
+    30: '{"prompt": "no answer"}',
+    31: '{"prompt": "cut off", "compl',
+    32: '["not an object"]',
 }
 
 
