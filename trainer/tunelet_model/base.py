@@ -6,11 +6,12 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
+from tunelet_model.architecture import auto_class, from_pretrained, load_config, text_model
 from tunelet_model.attention import set_attention
 from tunelet_model.compat.deepspeed import unpartitioned_shape
 from tunelet_model.compat.transformers import kept_in_float32
@@ -31,10 +32,12 @@ def _unloadable(spec: Spec, error: Exception) -> JobError:
 
 
 def meta_model(model_dir: Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """Builds the model with its parameters on the meta device. Buffers are real: no file holds the computed ones."""
-    config = AutoConfig.from_pretrained(model_dir, trust_remote_code=False)
+    """Builds the published class, its parameters on the meta device. Buffers are real: no file holds computed ones."""
+    config = load_config(model_dir)
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    if model.get_output_embeddings() is None:
+        raise ValueError(f"it is a {type(model).__name__}, which has no output layer for text")
     model.tie_weights()
     in_float32 = kept_in_float32(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -47,14 +50,17 @@ def meta_model(model_dir: Path, dtype: torch.dtype = torch.float32) -> PreTraine
 
 def stored_dtype(model_dir: Path) -> torch.dtype:
     """Returns the dtype that the model's config.json names."""
-    dtype: torch.dtype = AutoConfig.from_pretrained(model_dir, trust_remote_code=False).dtype
+    dtype: torch.dtype = load_config(model_dir).dtype
     return dtype
 
 
 def save_configuration(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
     """Writes config.json and generation_config.json for the model's weights, unquantized and in `dtype`."""
     config = model.config
-    config.dtype = dtype
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+            vars(part).pop("auto_map", None)  # It names code that is not exported.
     config.architectures = [type(model).__name__]
     vars(config).pop("quantization_config", None)
     config.save_pretrained(folder)
@@ -94,13 +100,11 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTra
     if spec.loads_by_layer or is_dequantized(model):
         return model, StoredWeights(model_dir, model, spec.model.uri)
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
+        model, info = from_pretrained(
             model_dir,
             dtype=dtype,
             device_map={"": device},
             use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -116,9 +120,11 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTra
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the decoder layers by name. They are the units of loading, sharding and activation checkpointing."""
+    outermost = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    reached_by_text = set(text_model(outermost).modules())
     layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if not isinstance(module, GradientCheckpointingLayer):
+        if not isinstance(module, GradientCheckpointingLayer) or module not in reached_by_text:
             continue
         is_nested = any(name.startswith(f"{outer}.") for outer in layers)
         if not is_nested:

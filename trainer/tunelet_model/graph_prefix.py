@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from tunelet_api.stored import ADAPTER_CONFIG, PROJECTION_FILE
+from tunelet_model.architecture import from_pretrained
+from tunelet_model.saved_adapter import load_adapter
 
 PROJECTION = "graph_prefix"
 
@@ -53,9 +55,8 @@ def load_with_prefix(folder: str | Path, base: Any = None) -> PrefixModel:
     if (folder / ADAPTER_CONFIG).exists():
         if base is None:
             config = PeftConfig.from_pretrained(folder)
-            name = config.base_model_name_or_path
-            base = AutoModelForCausalLM.from_pretrained(name, revision=config.revision, use_kernels=False)
-        model = PeftModel.from_pretrained(base, folder)
+            base = from_pretrained(config.base_model_name_or_path, config.revision)
+        model = load_adapter(base, folder)
     else:
-        model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+        model = from_pretrained(folder)
     return PrefixModel(model.eval(), AutoTokenizer.from_pretrained(folder), projection)

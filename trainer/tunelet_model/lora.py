@@ -13,12 +13,14 @@ from transformers.pytorch_utils import Conv1D
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Lora
+from tunelet_model.architecture import text_prefixes
 from tunelet_model.base import layers_of
 from tunelet_model.compat.peft import freeze_original
 from tunelet_model.expert_lora import adapt_stack, adaptable_stacks
 from tunelet_model.moe import fused_experts
 from tunelet_model.peft_layout import PREFIX, without_duplicates
 from tunelet_model.quantization import patch_dora
+from tunelet_model.text_only_names import text_only_name
 
 _ALL_LINEAR = "all-linear"
 _ROUTER_OR_EXPERT = re.compile(r"(^|\.)(experts|router)(\.|$)|\.gate$")
@@ -44,10 +46,15 @@ def _has_suffix(name: str, suffix: str) -> bool:
     return f".{name}".endswith(f".{suffix}")
 
 
+def _matches(name: str, suffix: str) -> bool:
+    """Whether a user's suffix names a module, by the name that it has in the published or in the text-only class."""
+    return _has_suffix(name, suffix) or _has_suffix(text_only_name(name), suffix)
+
+
 def _unmatched_notices(field: str, suffixes: Iterable[str], names: list[str]) -> list[str]:
     unmatched = []
     for suffix in suffixes:
-        if suffix != _ALL_LINEAR and not any(_has_suffix(name, suffix) for name in names):
+        if suffix != _ALL_LINEAR and not any(_matches(name, suffix) for name in names):
             unmatched.append(repr(suffix))
     if not unmatched:
         return []
@@ -61,16 +68,17 @@ def _by_full_name(pattern: Mapping[str, int], names: list[str]) -> dict[str, int
     """
     resolved: dict[str, int] = {}
     for suffix in sorted(pattern, key=len):
-        resolved |= {name: pattern[suffix] for name in names if _has_suffix(name, suffix)}
+        resolved |= {name: pattern[suffix] for name in names if _matches(name, suffix)}
     return resolved
 
 
 def _saved_modules(model: PreTrainedModel, suffixes: list[str]) -> list[str]:
-    """Returns the full names of the outermost modules that `modulesToSave` matches."""
+    """Returns the full names of the outermost modules that `modulesToSave` matches, and that text reaches."""
     saved: list[str] = []
+    reached = text_prefixes(model)
     too_large = {*layers_of(model).values(), *fused_experts(model).values()}
     for suffix in suffixes:
-        found = {name: module for name, module in model.named_modules() if _has_suffix(name, suffix)}
+        found = {name: module for name, module in model.named_modules() if _matches(name, suffix)}
         if not any(list(module.parameters()) for module in found.values()):
             raise JobError(Reason.INVALID_SPEC, f"lora.modulesToSave: {suffix!r} matches no module that has weights")
         for module in found.values():
@@ -80,22 +88,26 @@ def _saved_modules(model: PreTrainedModel, suffixes: list[str]) -> list[str]:
                     f"lora.modulesToSave: {suffix!r} holds whole layers or routed experts; name their parts, or use "
                     "lora.experts or method: full",
                 )
-        saved += found
+        saved += [name for name in found if f"{name}.".startswith(reached)]
     inside_saved = tuple(f"{name}." for name in saved)
     return sorted({name for name in saved if not name.startswith(inside_saved)})
 
 
 def _linear_layers(model: PreTrainedModel, saved: list[str]) -> list[str]:
-    """Returns the names of the layers that can be adapted. peft's `all-linear` includes routers and routed experts."""
+    """Returns the names of the layers that can be adapted.
+
+    peft's `all-linear` includes routers, routed experts, and towers that text never reaches.
+    """
     head = model.get_output_embeddings()
+    reached = text_prefixes(model)
     inside_saved = tuple(f"{name}." for name in saved)
     names = []
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear | Conv1D) or module is head:
+        if not isinstance(module, nn.Linear | Conv1D) or module is head or not name.startswith(reached):
             continue
         if _ROUTER_OR_EXPERT.search(name) or f"{name}.".startswith(inside_saved):
             continue
-        if model.config.model_type in _MAMBAS and _has_suffix(name, "out_proj"):
+        if model.config.get_text_config().model_type in _MAMBAS and _has_suffix(name, "out_proj"):
             continue
         names.append(name)
     return names
@@ -104,7 +116,7 @@ def _linear_layers(model: PreTrainedModel, saved: list[str]) -> list[str]:
 def _target_layers(linear_layers: list[str], suffixes: list[str]) -> list[str]:
     targets = linear_layers
     if _ALL_LINEAR not in suffixes:
-        targets = [name for name in linear_layers if any(_has_suffix(name, suffix) for suffix in suffixes)]
+        targets = [name for name in linear_layers if any(_matches(name, suffix) for suffix in suffixes)]
     if not targets:
         known = ", ".join(sorted({name.rpartition(".")[2] for name in linear_layers}))
         raise JobError(Reason.INVALID_SPEC, f"lora.targets matches no layer of the model, which has {known}")
@@ -134,6 +146,8 @@ def _inject(model: PreTrainedModel, config: LoraConfig) -> dict[str, Tensor]:
 def add_adapter(model: PreTrainedModel, lora: Lora) -> Adapter:
     """Adds the adapter that the spec describes, changing `model` in place."""
     saved = _saved_modules(model, lora.modules_to_save)
+    reached = text_prefixes(model)
+    text_modules = [name for name, _ in model.named_modules() if f"{name}.".startswith(reached)]
     linear_layers = _linear_layers(model, saved)
     targets = _target_layers(linear_layers, lora.targets)
     stacks = adaptable_stacks(model) if lora.experts else []
@@ -169,6 +183,9 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> Adapter:
     notices = _unmatched_notices("targets", lora.targets, linear_layers)
     if notices and adaptable_stacks(model) and not lora.experts:
         notices.append("Routed experts are adapted by lora.experts: true, not by lora.targets")
+    for suffix in lora.modules_to_save:
+        if not any(_matches(name, suffix) for name in text_modules):
+            notices.append(f"lora.modulesToSave: text never reaches {suffix!r}, which is not trained")
     notices += _unmatched_notices("rankPattern", lora.rank_pattern, adapted)
     notices += _unmatched_notices("alphaPattern", lora.alpha_pattern, adapted)
     if lora.bias != "none" and not any(name.endswith(".bias") for name in tensors):

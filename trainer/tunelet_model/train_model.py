@@ -17,6 +17,7 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import TRAINED_ON, TrainedOn
 from tunelet_model import moe
 from tunelet_model.activation_checkpointing import apply_activation_checkpointing, checkpoint_activations
+from tunelet_model.architecture import drop_encoders, text_prefixes
 from tunelet_model.base import compute_dtype, embedding_width, save_configuration
 from tunelet_model.compat.peft import set_lora_dropout
 from tunelet_model.dequantization import stored_quantization
@@ -61,14 +62,17 @@ class TrainModel(nn.Module):
         self.dtype = compute_dtype(spec, device)
         self.prefix_width = prefix_width
         moe.check_experts(model, spec)
-        self.model = model.requires_grad_(spec.method == "full")
+        self.model = model.requires_grad_(False)
         routed = moe.plain_experts(self)
         self.adapter = add_adapter(model, spec.lora) if spec.method == "lora" else None
+        drop_encoders(model)
         if self.adapter:
             exported = dict(self.adapter.tensors)
             self.adapter.tensors.clear()  # FSDP replaces the parameters, and these would stay alive, unsharded.
         else:
-            exported = dict(model.state_dict(keep_vars=True))
+            reached = text_prefixes(model)
+            state = model.state_dict(keep_vars=True)
+            exported = {name: tensor for name, tensor in state.items() if name.startswith(reached)}
         if prefix_width:
             self.add_module(PROJECTION, nn.Linear(prefix_width, embedding_width(model), device="meta"))
             exported |= dict(self.get_submodule(PROJECTION).named_parameters(PROJECTION))

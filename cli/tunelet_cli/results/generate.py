@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, PROJECTION_FILE
@@ -26,10 +25,12 @@ from tunelet_data.chat.rendering import Renderer, RenderError
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
 from tunelet_data.formats.turns import Turn
 from tunelet_model import gpus
+from tunelet_model.architecture import from_pretrained
 from tunelet_model.base import compute_dtype
 from tunelet_model.fingerprint import check_base
 from tunelet_model.graph_prefix import PrefixModel
 from tunelet_model.quantization import patch_dora
+from tunelet_model.saved_adapter import load_adapter
 from tunelet_pod.process import disable_bitsandbytes, log, needs_bitsandbytes
 from tunelet_sidecar.export.card_usage import quantization_options
 from tunelet_sidecar.stage.model_files import fetch_model
@@ -56,21 +57,15 @@ def _load_model(folder: Path, base: Path, spec: Spec) -> Any:
         log.warning("Answering on the CPU. %s. %s", problem.cause, problem.fix)
     device = torch.device("cpu" if problem else "cuda")
     dtype = compute_dtype(spec, device) if device.type == "cuda" else torch.float32
-    options = {
-        "dtype": dtype,
-        "device_map": {"": device},
-        "use_safetensors": True,
-        "trust_remote_code": False,
-        "use_kernels": False,
-    }
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "use_safetensors": True}
     if base == folder:
-        return AutoModelForCausalLM.from_pretrained(folder, **options)
+        return from_pretrained(folder, **options)
     check_base(folder, base, spec.model.uri)
     quantization = spec.resolved().model.quantization
     if quantization:
         dtype_name = str(dtype).removeprefix("torch.")
         options["quantization_config"] = BitsAndBytesConfig(**quantization_options(quantization, dtype_name))
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, **options), folder)
+    model = load_adapter(from_pretrained(base, **options), folder)
     patch_dora(model)
     return model
 

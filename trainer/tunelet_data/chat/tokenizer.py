@@ -1,5 +1,7 @@
 """Loads the model's tokenizer, with the chat template that the job trains with."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ def load_tokenizer(model_dir: Path, model_name: str, template: str = "auto") -> 
         raise JobError(Reason.MODEL_INVALID, f"{model_name} has no tokenizer.json")
 
     if template == "auto":
+        tokenizer.chat_template = tokenizer.chat_template or _processor_template(model_dir, model_name)
         if tokenizer.chat_template:
             return tokenizer
         template = "plain"
@@ -31,6 +34,16 @@ def load_tokenizer(model_dir: Path, model_name: str, template: str = "auto") -> 
     elif template:
         tokenizer.chat_template = template
     return tokenizer
+
+
+def _processor_template(model_dir: Path, model_name: str) -> str | None:
+    """Returns the template in chat_template.json, which a multimodal model's processor reads and its tokenizer not."""
+    try:
+        return str(json.loads((model_dir / "chat_template.json").read_bytes())["chat_template"])
+    except FileNotFoundError:
+        return None
+    except (KeyError, TypeError, ValueError) as error:
+        raise JobError(Reason.MODEL_INVALID, f"chat_template.json of {model_name} holds no chat_template") from error
 
 
 def _built_in_template(name: str, tokenizer: Any, model_name: str) -> str:
@@ -42,16 +55,48 @@ def _built_in_template(name: str, tokenizer: Any, model_name: str) -> str:
     return "{{- bos_token -}}" + template if adds_bos else template
 
 
+def _text_settings(model_dir: Path) -> dict[str, Any]:
+    """Returns the language model's settings in config.json, with its class's defaults if transformers knows it."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    for config_class in (AutoConfig, PreTrainedConfig):
+        with suppress(OSError, ValueError):  # Loading the model reports the cause.
+            config = config_class.from_pretrained(model_dir, trust_remote_code=False).get_text_config()
+            return {**config.to_dict(), "max_position_embeddings": getattr(config, "max_position_embeddings", None)}
+    return {}
+
+
+def _has_rope(settings: dict[str, Any]) -> bool:
+    return any(name.startswith("rope_") for name in settings)
+
+
 def position_limit(model_dir: Path) -> int | None:
     """Returns the longest sequence that a model with learned position embeddings accepts.
 
     It is None for a model with RoPE, which runs beyond `max_position_embeddings`, if less well.
     """
-    from transformers import AutoConfig
+    settings = _text_settings(model_dir)
+    return None if _has_rope(settings) else settings.get("max_position_embeddings")
 
-    try:
-        config = AutoConfig.from_pretrained(model_dir, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError):  # Loading the model reports the cause.
+
+def _rotary_context(settings: dict[str, Any]) -> int | None:
+    """Returns the length that a model with RoPE is meant for. Scaling may stretch that past its stated length."""
+    context: int | None = settings.get("max_position_embeddings")
+    if not context or not _has_rope(settings):
         return None
-    has_rope = any(setting.startswith("rope_") for setting in config.to_dict())
-    return None if has_rope else getattr(config, "max_position_embeddings", None)
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) in ("dynamic", "linear", "yarn"):
+        unscaled = rope.get("original_max_position_embeddings") or context
+        return max(context, int(unscaled * (rope.get("factor") or 1)))
+    return context
+
+
+def context_notices(model_dir: Path, longest: int) -> list[str]:
+    """Returns a notice if a sequence of `longest` tokens goes beyond the context of a model with RoPE."""
+    context = _rotary_context(_text_settings(model_dir))
+    if context is None or longest <= context:
+        return []
+    return [
+        f"Rows have up to {longest} tokens, but the model's context is {context}. It has not learned the positions "
+        f"beyond, and servers refuse them by default; set data.maxLength: {context}"
+    ]

@@ -30,6 +30,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import inside_folder
 from tunelet_model.checkpoint.flat_shard import FlatShard
 from tunelet_model.compat.torch import CHECKPOINT_INDEX_GLOBALS
+from tunelet_model.text_only_names import text_only_name
 
 INDEX = ".metadata"
 PARAMETERS = "parameters"
@@ -130,7 +131,10 @@ def load(state: dict[str, FlatShard], folder: Path) -> None:
     """Loads a checkpoint into the shards of `state`, whatever strategy and number of ranks saved it."""
     reader = _Reader(folder)
     stored = _stored_keys(reader)
-    _load({stored.get(name, name): shard for name, shard in state.items()}, reader)
+    by_stored_key = {}
+    for name, shard in state.items():
+        by_stored_key[stored.get(name) or stored.get(text_only_name(name), name)] = shard
+    _load(by_stored_key, reader)
 
 
 class StoredTensors:

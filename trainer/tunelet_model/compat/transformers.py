@@ -20,6 +20,8 @@ from transformers.core_model_loading import (
 )
 from transformers.integrations.moe import _grouped_mm
 
+from tunelet_model.architecture import text_model
+
 FROM_MODEL_CONFIG = "_from_model_config"
 """The key of generation_config.json that makes transformers take the settings from config.json again."""
 
@@ -36,7 +38,8 @@ def can_switch_attention(model: PreTrainedModel) -> bool:
 
 def needs_no_mask(model: PreTrainedModel) -> bool:
     """Returns whether the model passes its attention function everything that its attention mask would say."""
-    return bool(model._supports_flash_attn and model.is_backend_compatible())
+    language_model = text_model(model)
+    return bool(language_model._supports_flash_attn and language_model.is_backend_compatible())
 
 
 def kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> Collection[str]:

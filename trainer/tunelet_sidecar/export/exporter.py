@@ -13,6 +13,7 @@ from tunelet_sidecar.export.convert import convert
 from tunelet_sidecar.export.generation_config import GENERATION_CONFIG, write_generation_config
 from tunelet_sidecar.export.merge import merge
 from tunelet_sidecar.export.verify import verify
+from tunelet_sidecar.export.whole_model import copy_processor_files
 from tunelet_sidecar.output.reader import OutputReader
 
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
@@ -57,9 +58,10 @@ class Exporter:
 
     def export(self, checkpoint: Path, target: Path) -> None:
         """Writes the checkpoint's verified weights, the tokenizer and the generation config to `target`."""
-        convert(checkpoint, target)
+        convert(checkpoint, target, model_dir=self._model_dir)
         verify(target, self._model_dir, self._prefix_width)
         shutil.copytree(self._tokenizer, target, dirs_exist_ok=True)
+        copy_processor_files(self._model_dir, target)
         write_generation_config(self._stop_tokens, target, self._model_dir)
 
     def merge(self, export: Path, target: Path) -> None:
@@ -71,5 +73,6 @@ class Exporter:
         merge(export, self._model_dir, self._spec, target)
         verify(target, self._model_dir, self._prefix_width)
         shutil.copytree(export, target, ignore=shutil.ignore_patterns(*_NOT_COPIED_TO_MERGED), dirs_exist_ok=True)
+        copy_processor_files(self._model_dir, target)
         if not (export / GENERATION_CONFIG).exists():  # Not every export with `formatVersion` 1 has one.
             write_generation_config(self._stop_tokens, target, self._model_dir)

@@ -1,28 +1,27 @@
 """Merges an exported LoRA adapter into its base model, one tensor at a time."""
 
-import json
 import shutil
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
-from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE, TRAINED_ON, TrainedOn
+from tunelet_api.stored import PROJECTION_FILE, TRAINED_ON, TrainedOn
 from tunelet_model.base import meta_model, save_configuration, stored_dtype
 from tunelet_model.dequantization import stored_quantization
 from tunelet_model.lora import scale_of
 from tunelet_model.peft_layout import from_peft, peft_name
 from tunelet_model.quantization import fake_quantize, quantizable
+from tunelet_model.saved_adapter import SavedAdapter
 from tunelet_model.weights import StoredWeights
 from tunelet_pod.workdir import read
-from tunelet_sidecar.export.convert import to_hub_layout
 from tunelet_sidecar.export.tensor_files import write_shards
+from tunelet_sidecar.export.whole_model import as_in_base
 
 _CHUNK_OUT_FEATURES = 1024
 
@@ -65,15 +64,12 @@ class _Merger:
 
     def __init__(self, export: Path, model_dir: Path, spec: Spec) -> None:
         self._spec = spec.resolved()
-        self._adapter_config = json.loads((export / ADAPTER_CONFIG).read_bytes())
-        adapter: Any = safe_open(export / ADAPTER_WEIGHTS, "pt", backend="pread")
-        self._adapter = adapter
-        self._adapter_keys = set(adapter.keys())
         self._used_keys: set[str] = set()
         self.dtype = _training_dtype(export, model_dir, spec)
         self.model = meta_model(model_dir, self.dtype).requires_grad_(False)
         refuse_if_quantized(self.model, spec.model.uri)
-        self._base = StoredWeights(model_dir, self.model, spec.model.uri)
+        self._adapter = SavedAdapter(export, self.model)
+        self.base = StoredWeights(model_dir, self.model, spec.model.uri)
         self._meta_tensors = self.model.state_dict(keep_vars=True)
         self._quantized_modules = quantizable(self.model) if spec.model.quantization else set()
         self.names = self._names_to_write()
@@ -83,7 +79,7 @@ class _Merger:
         tensors = self._meta_tensors
         name_counts = Counter(id(tensor) for tensor in tensors.values())
         tied_names = [name for name, tensor in tensors.items() if name_counts[id(tensor)] > 1]
-        if any(peft_name(name) in self._adapter_keys for name in tied_names):
+        if any(peft_name(name) in self._adapter.keys for name in tied_names):
             for config in (self.model.config, self.model.config.get_text_config()):
                 config.tie_word_embeddings = False
             return list(tensors)
@@ -93,14 +89,13 @@ class _Merger:
     def _adapter_tensor(self, name: str) -> Tensor | None:
         """Reads a tensor of the adapter, if it has one by that name, and marks it as used."""
         key = peft_name(name)
-        if key not in self._adapter_keys:
+        if key not in self._adapter.keys:
             return None
         self._used_keys.add(key)
-        tensor: Tensor = self._adapter.get_tensor(key)
-        return tensor
+        return self._adapter.read(key)
 
     def _scale(self, layer: str) -> float:
-        config = self._adapter_config
+        config = self._adapter.config
         rank = config["rank_pattern"].get(layer, config["r"])
         alpha = config["alpha_pattern"].get(layer, config["lora_alpha"])
         return scale_of(rank, alpha, config["use_rslora"])
@@ -113,8 +108,8 @@ class _Merger:
             trained = self._adapter_tensor(key)
             if trained is not None:
                 return trained.to(meta_tensor.dtype)
-        weight: Tensor = self._base.read(name, meta_tensor.dtype) if name in self._base else meta_tensor.detach()
-        if peft_name(f"{name}_lora_A") in self._adapter_keys:
+        weight: Tensor = self.base.read(name, meta_tensor.dtype) if name in self.base else meta_tensor.detach()
+        if peft_name(f"{name}_lora_A") in self._adapter.keys:
             self._merge_experts(name, weight)
         elif name.endswith(".weight"):
             self._merge_linear(layer, weight)
@@ -147,7 +142,7 @@ class _Merger:
 
     def check_all_used(self) -> None:
         """Raises `JobError` if one of the adapter's tensors went into no weight."""
-        unused = self._adapter_keys - self._used_keys
+        unused = self._adapter.keys - self._used_keys
         if unused:
             raise JobError(
                 Reason.EXPORT_INVALID, f"{len(unused)} of the adapter's tensors fit no weight: {min(unused)}"
@@ -158,7 +153,7 @@ def merge(export: Path, model_dir: Path, spec: Spec, target: Path) -> None:
     """Writes the base model in `model_dir` with the adapter of `export` merged in, in the dtype of training."""
     target.mkdir(parents=True, exist_ok=True)
     merger = _Merger(export, model_dir, spec)
-    write_shards(to_hub_layout(merger.model, merger.names, merger.merged_weight), target)
+    write_shards(as_in_base(merger.model, merger.names, merger.merged_weight, merger.base), target)
     merger.check_all_used()
     save_configuration(merger.model, merger.dtype, target)
     if (export / PROJECTION_FILE).exists():

@@ -1,4 +1,7 @@
-"""Verifies that an export has exactly the tensors that peft or transformers will look for, with finite values."""
+"""Verifies an export against the class that its base model was published as, which is the one that servers load.
+
+It must have exactly the tensors that peft or transformers will look for, with finite values, and they must take effect.
+"""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,6 +17,8 @@ from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
 from tunelet_model.base import embedding_width, meta_model, stored_dtype
 from tunelet_model.peft_layout import without_duplicates
 from tunelet_model.weights import StoredWeights
+from tunelet_sidecar.export.effect import effect_problems
+from tunelet_sidecar.export.whole_model import has_weights
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -38,16 +43,26 @@ def _adapter_problems(export: Path, model_dir: Path) -> Iterator[str]:
     config = PeftConfig.from_pretrained(export)
     config.base_model_name_or_path = None  # peft would warn that it is not the staged folder.
     with warnings.catch_warnings(action="ignore"):
-        model = get_peft_model(meta_model(model_dir), config, low_cpu_mem_usage=True)
+        base = meta_model(model_dir)
+        try:
+            model = get_peft_model(base, config, low_cpu_mem_usage=True)
+        except ValueError as error:
+            return iter([f"peft cannot apply it to {type(base).__name__}: {str(error)[:200]}"])
         state = without_duplicates(get_peft_model_state_dict(model, save_embedding_layers=False))
     return _file_problems(export / ADAPTER_WEIGHTS, {name: tensor.shape for name, tensor in state.items()})
 
 
-def _model_problems(export: Path) -> Iterator[str]:
+def _model_problems(export: Path, model_dir: Path) -> Iterator[str]:
     model = meta_model(export, stored_dtype(export))
+    base = meta_model(model_dir)
+    if type(model) is not type(base):
+        yield f"it is a {type(model).__name__}, and the base model a {type(base).__name__}"
+        return
+    skipped = set(StoredWeights(model_dir, base, "The base model").unused) if has_weights(model_dir) else set()
     try:
         weights = StoredWeights(export, model, "it")
-        yield from (f"{key} is unexpected" for key in weights.unused)
+        yield from (f"{key} is unexpected" for key in set(weights.unused) - skipped)
+        yield from (f"{key} is missing" for key in skipped - set(weights.unused))
         for name, tensor in model.named_parameters():
             if not _is_finite(weights.read(name, tensor.dtype)):
                 yield f"{name} has values that are not finite"
@@ -64,12 +79,17 @@ def _projection_problems(export: Path, model_dir: Path, prefix_width: int | None
 
 
 def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> None:
-    """Raises `JobError` if a tensor of the export is missing, unexpected, of the wrong shape or not finite."""
+    """Raises `JobError` if a tensor of the export is missing, unexpected, of the wrong shape or not finite.
+
+    Where `model_dir` has the base model's weights, it also does if the trained weights have no effect.
+    """
     if (export / ADAPTER_CONFIG).exists():
         problems = list(_adapter_problems(export, model_dir))
     else:
-        problems = list(_model_problems(export))
+        problems = list(_model_problems(export, model_dir))
     if prefix_width or (export / PROJECTION_FILE).exists():
         problems += _projection_problems(export, model_dir, prefix_width)
+    if not problems and has_weights(model_dir):
+        problems = effect_problems(export, model_dir)
     if problems:
         raise JobError(Reason.EXPORT_INVALID, f"The converted checkpoint has {len(problems)} problems: {min(problems)}")

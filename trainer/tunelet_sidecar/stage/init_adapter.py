@@ -14,10 +14,12 @@ from torch import Tensor
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_data.readers.files import DataFile
+from tunelet_model.architecture import text_model_name, text_prefixes
 from tunelet_model.compat.peft import matching_pattern
 from tunelet_model.graph_prefix import PROJECTION
 from tunelet_model.lora import scale_of
 from tunelet_model.peft_layout import PREFIX, from_peft, peft_name, to_peft, without_duplicates
+from tunelet_model.saved_adapter import published_config, published_key
 from tunelet_model.train_model import TrainModel
 
 # LoRA variants whose tensors have the usual names but another meaning.
@@ -44,14 +46,38 @@ def _checked(file: DataFile, name: str, tensor: Tensor, shape: torch.Size) -> Te
     return tensor.float()
 
 
+def _is_of_tower(model: TrainModel, key: str) -> bool:
+    """Whether an adapter's tensor belongs to a part of this model that text does not reach."""
+    name = key.removeprefix(PREFIX)
+    language_model = text_model_name(model.model)
+    if not language_model or name.startswith(text_prefixes(model.model)):
+        return False
+    wrapper = language_model.rpartition(".")[0]
+    parts = model.model.get_submodule(wrapper).named_children()
+    return any(name.startswith(f"{wrapper}.{part}.".lstrip(".")) for part, _ in parts)
+
+
+def tower_notices(model: TrainModel, weights: DataFile) -> list[str]:
+    """Returns a notice if the adapter has trained factors for a tower. Those that are still 0 change nothing."""
+    with _reading(weights) as path:
+        stored = load_file(path)
+    trained = [key for key in stored if _is_of_tower(model, key) and ".lora_B." in key and stored[key].any()]
+    if not trained:
+        return []
+    example = min(trained).removeprefix(PREFIX)
+    return [f"lora.initFrom also adapts layers that text never reaches, as in {example}; the new adapter lacks those"]
+
+
 def adapter_values(model: TrainModel, config_file: DataFile, weights: DataFile) -> dict[str, Tensor]:
     """Returns a peft adapter's tensors in float32, with the names and shapes of `model.trainable`."""
     with _reading(weights) as path:
         stored = without_duplicates(load_file(path))
+    stored = {published_key(model.model, key): tensor for key, tensor in stored.items()}
+    stored = {key: tensor for key, tensor in stored.items() if not _is_of_tower(model, key)}
     names_by_peft_key = {peft_name(name): name for name in model.trainable}
     unused = stored.keys() - names_by_peft_key.keys() - set(map(peft_name, model.exported_buffers))
     with _reading(config_file) as path:
-        config = json.loads(path.read_bytes())
+        config = published_config(model.model, json.loads(path.read_bytes()))
         if config["peft_type"] != "LORA" or any(config.get(variant) for variant in _VARIANTS):
             raise _mismatch(config_file, "it is not a plain LoRA or DoRA adapter")
         problem = _settings_mismatch(model, config, {names_by_peft_key.get(key, "") for key in stored})

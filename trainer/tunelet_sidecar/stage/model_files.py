@@ -16,6 +16,8 @@ _CONFIG_AND_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _WEIGHTS = ("*.safetensors",)
 # Repositories also hold their weights in other frameworks' layouts.
 _IGNORED = ("*/*", "consolidated*")
+# The one subfolder that is part of the model: its templates other than the default, such as that for tools.
+_NAMED_TEMPLATES = ("additional_chat_templates/*.jinja",)
 
 
 @dataclass(frozen=True)
@@ -35,23 +37,30 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def _is_model_file(name: str) -> bool:
+    is_named_template = name.count("/") == 1 and _matches(name, _NAMED_TEMPLATES)
+    return is_named_template or not _matches(name, _IGNORED)
+
+
 def _from_hub(spec: Spec, revision: str | None, wanted: Sequence[str], cache: Path | None) -> ModelSource:
     repo = hub.path_of(spec.model.uri)
     folder = hub.snapshot(repo, revision or spec.model.revision, wanted, _IGNORED, Reason.MODEL_NOT_FOUND, cache)
+    # Patterns cannot ignore all subfolders but one.
+    hub.snapshot(repo, folder.name, _NAMED_TEMPLATES, (), Reason.MODEL_NOT_FOUND, cache)
     return ModelSource(folder, repo, folder.name)
 
 
 def _from_bucket(spec: Spec, wanted: Sequence[str], cache: Path) -> ModelSource:
     """Downloads into a folder that is named after the files' versions, so that the cache never serves a stale model."""
     store = open_bucket(spec.model.uri, spec.storage)
-    versions = {name: version for name, version in store.versions("").items() if not _matches(name, _IGNORED)}
+    versions = {name: version for name, version in store.versions("").items() if _is_model_file(name)}
     folder = cache / identity.digest([store.uri(), versions]).replace(":", "-")
     folder.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Of the pods that share a cache, one downloads.
-        for path in list(folder.iterdir()):
-            if path.name not in versions:  # A killed pod's partial download.
-                path.unlink()
+        for path in list(folder.rglob("*")):
+            if path.is_file() and path.relative_to(folder).as_posix() not in versions:
+                path.unlink()  # A killed pod's partial download.
         missing = [name for name in versions if _matches(name, wanted) and not (folder / name).exists()]
         for_each(lambda name: store.download(name, folder / name), missing)
     return ModelSource(folder, spec.model.uri, version=folder.name)

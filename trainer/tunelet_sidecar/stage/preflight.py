@@ -16,7 +16,7 @@ from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.stage.dataset import PreparedDataset
-from tunelet_sidecar.stage.init_adapter import adapter_values, projection_values
+from tunelet_sidecar.stage.init_adapter import adapter_values, projection_values, tower_notices
 from tunelet_trainer.kernels import liger
 from tunelet_trainer.planner.plan import Node, Plan
 from tunelet_trainer.planner.sizes import sizes_of
@@ -91,6 +91,8 @@ def preflight(work: WorkDir, dataset: PreparedDataset) -> tuple[TrainModel, list
         notices.append(f"The routed experts, {fraction:.0%} of the weights, are fused and stay unquantized")
     if model.adapter:
         notices += model.adapter.notices
+    if inputs.adapter:
+        notices += tower_notices(model, inputs.adapter[1])
     if inputs.adapter and dataset.prefix_width and not inputs.projection:
         notices.append(
             "The adapter is initialized from lora.initFrom, but the projection starts afresh: see graphPrefix.initFrom"
