@@ -23,8 +23,8 @@ Look up a field here, or read the same text from a cluster:
 kubectl explain ftj.spec.training.learningRate
 ```
 
-A job needs only `model.uri`, `data.train` and `output.uri`. To change a field that is marked immutable, delete the job
-and apply it again."""
+A job needs only `model.uri`, `data.train` or `data.sources`, and `output.uri`. To change a field that is marked
+immutable, delete the job and apply it again."""
 
 
 def crd_yaml() -> str:
@@ -58,6 +58,8 @@ def _table_lines(schema: Schema, prefix: str = "") -> Iterator[str]:
         yield f"| `{prefix}{name}` | {_type(field)} | {_default(name, schema)} | {field['description']} |"
         if "properties" in field:
             yield from _table_lines(field, f"{prefix}{name}.")
+        if "properties" in field.get("items", {}):
+            yield from _table_lines(field["items"], f"{prefix}{name}[].")
 
 
 def reference() -> str:

@@ -104,7 +104,7 @@ class _Generator:
         self._tokenizer = tokenizer
         self._render = Renderer(tokenizer, today)
         self._options = options
-        self._is_raw = options.raw or spec.data.format == "text" or spec.data.columns.text is not None
+        self._is_raw = options.raw or spec.data.is_plain_text
         self._system = spec.data.system_prompt if options.system is None else options.system
 
         # The flags are validated before the base model is downloaded.

@@ -9,6 +9,7 @@ import time
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Progress, Report, shortened
 from tunelet_data.sampler import steps_per_epoch
+from tunelet_data.token_store import open_examples
 from tunelet_pod.environment import merges_quantized, set_up_libraries
 from tunelet_pod.process import deferring_gc, disable_torch, failure_of, finish, log, start_logging
 from tunelet_pod.signals import on_stop
@@ -18,7 +19,7 @@ from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage import coordination, finished, ownership
 from tunelet_sidecar.stage.inputs import fetch_inputs
 from tunelet_sidecar.stage.prepare import needs_preflight, prepare_run
-from tunelet_sidecar.stage.provenance import cadence_notices
+from tunelet_sidecar.stage.provenance import cadence_notices, label_notices
 from tunelet_sidecar.stage.resuming import find_origin, origin_run
 from tunelet_sidecar.storage import open_store
 
@@ -68,6 +69,8 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
         staged.resume_step, resume_notices = coordination.lead(work, output, staged, origin)
     else:
         staged = coordination.follow(work, output, staged)
+    # A new release may find fewer examples in the same files, and so fewer steps than were trained already.
+    staged.total_steps = max(staged.total_steps, staged.resume_step)
     work.mark_staged(staged)
     return _first_report(work, output, staged, notices, resume_notices)
 
@@ -94,6 +97,9 @@ def _first_report(
     history = work.resumed_metrics(step)
     epoch_steps = steps_per_epoch(staged.data.examples, spec.training)
     resume_notices = [*resume_notices, *cadence_notices(spec, history, epoch_steps)]
+    if history and work.placement.node == 0:
+        train_examples, _ = open_examples(work, staged.data)
+        resume_notices += label_notices(spec, history, train_examples)
     for notice in resume_notices:
         log.warning("%s", notice)
     return Report(

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import FINAL, TRAINED_ON, Manifest, Provenance, StepMetrics
-from tunelet_data.sampler import is_due
+from tunelet_data.sampler import is_due, step_examples
+from tunelet_data.token_store import Examples
 from tunelet_model.fingerprint import check_base, fingerprint
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
@@ -77,3 +80,23 @@ def cadence_notices(spec: Spec, history: list[StepMetrics], epoch_steps: int) ->
         f"Steps up to {history[-1].step} were evaluated at another cadence, so evaluation.keepBest may keep another "
         "step than a new job would"
     ]
+
+
+def label_notices(spec: Spec, history: list[StepMetrics], examples: Examples) -> list[str]:
+    """Returns a notice if the steps in `history` had other tokens than the same files give now.
+
+    The files and the settings are known to be the same, so it is a new release that reads or labels them differently.
+    """
+    lengths = examples.lengths
+    supervised = np.array([np.count_nonzero(examples[index].loss_mask) for index in range(len(examples))])
+    for line in reversed(history):
+        batch = step_examples(line.step, len(examples), spec)
+        tokens = lengths[batch].sum()
+        supervised_tokens = supervised[batch].sum()
+        if (tokens, supervised_tokens) != (line.tokens, line.supervised_tokens):
+            return [
+                f"This release labels the same data differently: step {line.step} trained {line.supervised_tokens} of "
+                f"{line.tokens} tokens, and would now train {supervised_tokens} of {tokens}. Later steps use the new "
+                "labels"
+            ]
+    return []

@@ -113,7 +113,8 @@ def find_origin(spec: Spec, output: Output, data_digest: str, train_files: int) 
         raise _refusal(spec, f"is not a complete checkpoint; those are named like {step_folder(CHECKPOINTS, 120)}")
     if location(parent.store.uri()) == location(output.store.uri(CHECKPOINTS)):
         raise _refusal(spec, "is inside this job's output, which would be cleared; choose another output.uri")
-    differences = identity.differences(manifest.provenance.settings, identity.settings(spec))
+    earlier_settings = identity.without_source_names(manifest.provenance.settings)
+    differences = identity.differences(earlier_settings, identity.without_source_names(identity.settings(spec)))
     refused = [field for field in differences if field not in _MAY_DIFFER]
     if refused:
         raise _refusal(spec, f"was trained with another {', '.join(refused)}")
