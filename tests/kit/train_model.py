@@ -87,8 +87,8 @@ def gradient_of(train_model, plan, examples):
     return torch.cat([parameter.grad.flatten() for parameter in trainable_parameters(train_model)])
 
 
-def export(train_model, folder, **options):
-    """Saves a checkpoint, converts it as the sidecar would, and returns the export's folder."""
+def checkpoint_of(train_model, folder):
+    """Saves a checkpoint in `folder`, and returns its path."""
     state = {}
     for name, parameter in train_model.trainable.items():
         state[f"parameters/{name}"] = train_model.get_parameter(parameter.path)
@@ -96,5 +96,10 @@ def export(train_model, folder, **options):
         state[f"buffers/{name}"] = train_model.get_buffer(path)
     writer.save({name: FlatShard.whole(tensor) for name, tensor in state.items()}, folder / "checkpoint")
     train_model.save_config(folder / "checkpoint", "tiny", None)
-    convert(folder / "checkpoint", folder / "export", **options)
+    return folder / "checkpoint"
+
+
+def export(train_model, folder, **options):
+    """Saves a checkpoint, converts it as the sidecar would, and returns the export's folder."""
+    convert(checkpoint_of(train_model, folder), folder / "export", **options)
     return folder / "export"

@@ -21,7 +21,7 @@ from transformers import (
 )
 
 
-def _built_in_class(architectures: list[str]) -> Any:
+def built_in_class(architectures: list[str]) -> Any:
     """Returns transformers' class for the first name in a config's `architectures` that it has one for, or None."""
     for name in architectures:
         found = getattr(transformers, name, None)
@@ -40,7 +40,7 @@ def load_config(model_dir: str | Path, revision: str | None = None) -> PreTraine
     if model_type in CONFIG_MAPPING:
         return AutoConfig.from_pretrained(model_dir, revision=revision, trust_remote_code=False)
     architectures = settings.get("architectures") or []
-    model_class = _built_in_class(architectures)
+    model_class = built_in_class(architectures)
     if model_class is None:
         raise ValueError(
             f"transformers {transformers.__version__} has neither its model type, {model_type}, nor its architecture, "

@@ -9,15 +9,30 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_data.chat.templates import TEMPLATES
 
 
+def _without_custom_code(model_dir: Path) -> Any:
+    """Loads a tokenizer. Where its class is code that comes with the model, tokenizer.json takes that code's place."""
+    # The import takes seconds, which a missing file need not wait for.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        if not (model_dir / "tokenizer.json").exists():
+            raise ValueError("it is code, which is never run; use a copy of the model with a tokenizer.json") from None
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(model_dir)
+    tokenizer.init_kwargs.pop("auto_map", None)  # An export does not have that code.
+    return tokenizer
+
+
 def load_tokenizer(model_dir: Path, model_name: str, template: str = "auto") -> Any:
     """Loads a fast tokenizer and sets its chat template: `auto` (the model's), a name in `TEMPLATES`, or Jinja text.
 
     This very tokenizer is exported, so that a server renders prompts as they were trained.
     """
-    from transformers import AutoTokenizer  # The import takes seconds, which a missing file need not wait for.
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
+        tokenizer = _without_custom_code(model_dir)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise JobError(Reason.MODEL_INVALID, f"The tokenizer of {model_name} does not load: {error}") from error
     # Without its files, some classes still make a tokenizer, with nothing in it but special tokens.

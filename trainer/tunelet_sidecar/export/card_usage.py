@@ -1,6 +1,8 @@
 """The sections of the model card that say how to load and serve the folder."""
 
+import json
 import shlex
+from typing import NamedTuple
 
 from tunelet_api.spec import Lora, Quantization, Spec
 from tunelet_pod.workdir import Staged
@@ -27,10 +29,31 @@ def _needs_download(staged: Staged) -> bool:
     return not is_path(staged.model_name)
 
 
-def _base_model_code(spec: Spec, staged: Staged, dtype: str | None) -> list[str]:
+class _Base(NamedTuple):
+    """How transformers loads the base model."""
+
+    loader: str
+    """The name of the class to call `from_pretrained` on."""
+    arguments: list[str]
+    is_quantized: bool
+
+
+def _base_of(staged: Staged) -> _Base:
+    from tunelet_model.architecture import auto_class, built_in_class, load_config  # They import torch.
+
+    stored = json.loads((staged.model_dir / "config.json").read_bytes())
+    config = load_config(staged.model_dir)
+    is_quantized = bool(stored.get("quantization_config"))
+    if config.model_type == stored.get("model_type") or "auto_map" not in stored:
+        return _Base(auto_class(config).__name__, [], is_quantized)
+    # An auto class would ask to run the model's own code. Without the type, transformers converts no weight's layout.
+    return _Base(built_in_class(config.architectures).__name__, [f"model_type={config.model_type!r}"], is_quantized)
+
+
+def _base_model_code(spec: Spec, staged: Staged, base: _Base, dtype: str | None) -> list[str]:
     """Returns the lines of Python that load an adapter's base model as `base`."""
     lines = []
-    arguments = [repr(staged.model_name)]
+    arguments = [repr(staged.model_name), *base.arguments]
     if staged.provenance.model_revision:
         arguments.append(f"revision={staged.provenance.model_revision!r}")
     if dtype:
@@ -40,7 +63,7 @@ def _base_model_code(spec: Spec, staged: Staged, dtype: str | None) -> list[str]
         keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
         lines.append(f"quantization = BitsAndBytesConfig({keywords})")
         arguments.append("quantization_config=quantization")
-    load = f"base = AutoModelForCausalLM.from_pretrained({', '.join(arguments)})"
+    load = f"base = {base.loader}.from_pretrained({', '.join(arguments)})"
     if _needs_download(staged):
         load += "  # Download it, and name its folder."
     return [*lines, load]
@@ -60,13 +83,13 @@ def _generate_options(staged: Staged) -> str:
     return f"max_new_tokens=128, eos_token_id={stop_tokens}"
 
 
-def _graph_prefix_code(spec: Spec, staged: Staged, is_adapter: bool, dtype: str | None) -> list[str]:
+def _graph_prefix_code(spec: Spec, staged: Staged, base: _Base, is_adapter: bool, dtype: str | None) -> list[str]:
     """Returns the lines of Python that load a model with a graph prefix and generate an answer."""
     lines = ["from tunelet_trainer.prefix import load_with_prefix", ""]
     if is_adapter:
-        classes = "AutoModelForCausalLM, BitsAndBytesConfig" if spec.model.quantization else "AutoModelForCausalLM"
+        classes = f"{base.loader}, BitsAndBytesConfig" if spec.model.quantization else base.loader
         lines.insert(0, f"from transformers import {classes}")
-        lines += _base_model_code(spec, staged, dtype)
+        lines += _base_model_code(spec, staged, base, dtype)
         lines.append('model = load_with_prefix(".", base)')
     else:
         lines.append('model = load_with_prefix(".")')
@@ -78,20 +101,20 @@ def _graph_prefix_code(spec: Spec, staged: Staged, is_adapter: bool, dtype: str 
     ]
 
 
-def _loading_code(spec: Spec, staged: Staged, is_adapter: bool, dtype: str | None) -> list[str]:
+def _loading_code(spec: Spec, staged: Staged, base: _Base, is_adapter: bool, dtype: str | None) -> list[str]:
     """Returns the lines of Python that load the folder and generate an answer."""
     if staged.prefix_width:
-        return _graph_prefix_code(spec, staged, is_adapter, dtype)
+        return _graph_prefix_code(spec, staged, base, is_adapter, dtype)
 
-    transformers_import = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    transformers_import = f"from transformers import {base.loader}, AutoTokenizer"
     if is_adapter:
         if spec.model.quantization:
             transformers_import += ", BitsAndBytesConfig"
         lines = ["from peft import PeftModel", transformers_import, ""]
-        lines += _base_model_code(spec, staged, dtype)
+        lines += _base_model_code(spec, staged, base, dtype)
         lines.append('model = PeftModel.from_pretrained(base, ".")')
     else:
-        lines = [transformers_import, "", 'model = AutoModelForCausalLM.from_pretrained(".")']
+        lines = [transformers_import, "", f'model = {base.loader}.from_pretrained(".")']
     lines += ['tokenizer = AutoTokenizer.from_pretrained(".")  # With the chat template that was trained with.', ""]
 
     options = _generate_options(staged)
@@ -136,7 +159,7 @@ def _adapter_serve_command(name: str, lora: Lora, staged: Staged) -> list[str]:
     return [*command, "--max-lora-rank", str(max_rank)]
 
 
-def _serving_advice(name: str, spec: Spec, staged: Staged, is_adapter: bool) -> str:
+def _serving_advice(name: str, spec: Spec, staged: Staged, base: _Base, is_adapter: bool) -> str:
     """Returns the Markdown that says how to serve the folder with vLLM, or what to serve instead."""
     if staged.prefix_width:
         return "A server cannot be given the graph prefix: use the code above."
@@ -154,6 +177,11 @@ def _serving_advice(name: str, spec: Spec, staged: Staged, is_adapter: bool) -> 
             remarks.append("Download the base model first, and name its folder.")
         if spec.model.quantization:
             remarks.append(f"The adapter learned on a quantized base; for just that result, serve {merged}.")
+        elif base.is_quantized:
+            remarks.append(
+                f"The adapter learned on the base model's dequantized weights, and a server may quantize activations "
+                f"too; for just that result, serve {merged}."
+            )
     else:
         command = ["vllm", "serve", ".", "--served-model-name", name]
     if staged.has_dialogues and staged.stop_token is None:
@@ -162,7 +190,9 @@ def _serving_advice(name: str, spec: Spec, staged: Staged, is_adapter: bool) -> 
 
 
 def usage_sections(name: str, spec: Spec, staged: Staged, is_adapter: bool, dtype: str | None) -> str:
-    code = "\n".join(_loading_code(spec, staged, is_adapter, dtype))
+    """Returns the Markdown that says how to load the folder with transformers, and how to serve it with vLLM."""
+    base = _base_of(staged)
+    code = "\n".join(_loading_code(spec, staged, base, is_adapter, dtype))
     return f"""\
 ## Load
 
@@ -174,5 +204,5 @@ In a copy of this folder:
 
 ## Serve
 
-{_serving_advice(name, spec, staged, is_adapter)}
+{_serving_advice(name, spec, staged, base, is_adapter)}
 """
