@@ -48,9 +48,7 @@ def test_the_table_of_families_is_that_of_the_kit():
 @pytest.mark.parametrize("name", TESTED)
 def test_loss_adapter_and_merged_model_are_those_of_the_published_class(name, built, tmp_path, caplog):
     family = built(name)
-    # A bitsandbytes release would otherwise stay packed, and compute in bfloat16.
-    sections = {"parallel": {"strategy": "fsdp"}} if name == "llama-bnb4" else {}
-    trained = perturb(load_train_model(family.folder, **sections), std=0.02)
+    trained = perturb(load_train_model(family.folder), std=0.02)
     our_logits = published.logits(trained.model)
     supervised = sum(example.loss_mask.sum() for example in examples())
     our_loss = loss_of(trained, probe(trained), examples()).item() / supervised

@@ -15,7 +15,7 @@ from tunelet_model.architecture import auto_class, from_pretrained, load_config,
 from tunelet_model.attention import set_attention
 from tunelet_model.compat.deepspeed import unpartitioned_shape
 from tunelet_model.compat.transformers import kept_in_float32
-from tunelet_model.dequantization import is_dequantized, stored_quantization
+from tunelet_model.dequantization import check_quantization, forget_quantization, is_dequantized
 from tunelet_model.weights import StoredWeights, missing_weights
 
 
@@ -62,7 +62,7 @@ def save_configuration(model: PreTrainedModel, dtype: torch.dtype, folder: Path)
             part.dtype = dtype
             vars(part).pop("auto_map", None)  # It names code that is not exported.
     config.architectures = [type(model).__name__]
-    vars(config).pop("quantization_config", None)
+    forget_quantization(config)
     config.save_pretrained(folder)
     # Not `save_pretrained`, which refuses settings that many published models have.
     model.generation_config.to_json_file(folder / "generation_config.json")
@@ -79,13 +79,7 @@ def trainable_meta_model(model_dir: Path, spec: Spec, dtype: torch.dtype = torch
         model = meta_model(model_dir, dtype)
     except (ImportError, OSError, ValueError) as error:
         raise _unloadable(spec, error) from error
-    method = stored_quantization(model)
-    if method and spec.loads_by_layer:
-        raise JobError(
-            Reason.INVALID_SPEC,
-            f"{spec.model.uri} is stored quantized ({method}), and so trains only with LoRA, unsharded and without "
-            "model.quantization; name the original model instead",
-        )
+    check_quantization(model, model_dir, spec.model.uri)
     set_attention(model, spec.model.attention)
     return model
 

@@ -20,10 +20,10 @@ from tunelet_model.activation_checkpointing import apply_activation_checkpointin
 from tunelet_model.architecture import drop_encoders, text_prefixes
 from tunelet_model.base import compute_dtype, embedding_width, save_configuration
 from tunelet_model.compat.peft import set_lora_dropout
-from tunelet_model.dequantization import stored_quantization
 from tunelet_model.graph_prefix import PROJECTION
 from tunelet_model.layer_norm import patch_layer_norms
 from tunelet_model.lora import add_adapter
+from tunelet_model.quantization import patch_stored_layers
 from tunelet_model.sharding import plan_locations
 
 T = TypeVar("T")
@@ -87,9 +87,9 @@ class TrainModel(nn.Module):
         """By path."""
         self._register_exported(exported, tensors)
 
-        if not stored_quantization(model):
-            for path, experts in routed.items():
-                self._patch_moe_block(path, experts, dispatch)
+        for path, experts in routed.items():
+            self._patch_moe_block(path, experts, dispatch)
+        patch_stored_layers(model, self.dtype)
         if device.type == "cpu" and self.dtype != torch.float32:
             patch_layer_norms(model)
         if spec.training.gradient_checkpointing:
@@ -114,9 +114,10 @@ class TrainModel(nn.Module):
     def _patch_moe_block(self, path: str, experts: nn.Module, dispatch: moe.Dispatch | None) -> None:
         name = path.removeprefix("model.")
         all_scales = self.adapter.scales if self.adapter else {}
-        scales = {stack: all_scales[f"{name}.{stack}"] for stack in moe.STACKS if f"{name}.{stack}" in all_scales}
+        stacks = moe.stacks_of(experts)
+        scales = {stack: all_scales[f"{name}.{stack}"] for stack in stacks if f"{name}.{stack}" in all_scales}
         moe.patch_experts(experts, scales, self.dtype, dispatch)
-        moe.patch_router(self.get_submodule(path.rpartition(".")[0]))
+        moe.patch_block(self.get_submodule(path.rpartition(".")[0]))
         if self.spec.parallel.zero_stage == 3 and not self.spec.training.gradient_checkpointing:
             checkpoint_activations(experts)  # The backward pass would otherwise keep every layer's gathered experts.
 

@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from tunelet_model.graph_prefix import PROJECTION
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.batch import MicroBatch, SoftTokens
+from tunelet_trainer.kernels import rope
 from tunelet_trainer.kernels.attention import uses_varlen
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, TokenScores, patch_head
 from tunelet_trainer.kernels.gather import gather
@@ -45,6 +46,7 @@ def _logits(train_model: TrainModel, batch: MicroBatch) -> Tensor:
         inputs["position_ids"] = batch.position_ids
     if uses_varlen(model):
         inputs["packed_batch"] = batch.packed_batch
+    rope.set_sequences(model, batch.sequences, batch.input_ids)
 
     def select_supervised(_head: object, args: tuple[Tensor]) -> Tensor:
         return gather(args[0].flatten(0, 1), 0, batch.supervised_indices)[None]

@@ -26,11 +26,14 @@ from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
 from tunelet_data.formats.turns import Turn
 from tunelet_model import gpus
 from tunelet_model.architecture import from_pretrained
-from tunelet_model.base import compute_dtype
+from tunelet_model.base import compute_dtype, meta_model
+from tunelet_model.dequantization import is_dequantized, packed_bits
 from tunelet_model.fingerprint import check_base
 from tunelet_model.graph_prefix import PrefixModel
 from tunelet_model.quantization import patch_dora
 from tunelet_model.saved_adapter import load_adapter
+from tunelet_model.weights import StoredWeights
+from tunelet_model.whole import load_whole
 from tunelet_pod.process import disable_bitsandbytes, log, needs_bitsandbytes
 from tunelet_sidecar.export.card_usage import quantization_options
 from tunelet_sidecar.stage.model_files import fetch_model
@@ -62,10 +65,15 @@ def _load_model(folder: Path, base: Path, spec: Spec) -> Any:
         return from_pretrained(folder, **options)
     check_base(folder, base, spec.model.uri)
     quantization = spec.resolved().model.quantization
-    if quantization:
-        dtype_name = str(dtype).removeprefix("torch.")
-        options["quantization_config"] = BitsAndBytesConfig(**quantization_options(quantization, dtype_name))
-    model = load_adapter(from_pretrained(base, **options), folder)
+    model = meta_model(base, dtype)
+    if is_dequantized(model) or (packed_bits(model) and quantization):
+        load_whole(model, StoredWeights(base, model, spec.model.uri), device, quantization)
+    else:
+        if quantization:
+            dtype_name = str(dtype).removeprefix("torch.")
+            options["quantization_config"] = BitsAndBytesConfig(**quantization_options(quantization, dtype_name))
+        model = from_pretrained(base, **options)
+    model = load_adapter(model, folder)
     patch_dora(model)
     return model
 

@@ -14,6 +14,7 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import PROJECTION_FILE, TRAINED_ON, TrainedOn
 from tunelet_model.base import meta_model, save_configuration, stored_dtype
 from tunelet_model.dequantization import stored_quantization
+from tunelet_model.expert_lora import as_adapted
 from tunelet_model.lora import scale_of
 from tunelet_model.peft_layout import from_peft, peft_name
 from tunelet_model.quantization import fake_quantize, quantizable
@@ -27,7 +28,7 @@ _CHUNK_OUT_FEATURES = 1024
 
 
 def refuse_if_quantized(model: Any, name: str) -> None:
-    """Raises `JobError` if the base model `name` is stored quantized, since no adapter can be merged into it."""
+    """Raises `JobError` if the base model `name` is stored in a format that cannot be dequantized."""
     method = stored_quantization(model)
     if method:
         raise JobError(
@@ -123,7 +124,7 @@ class _Merger:
             return
         lora_a = from_peft(f"{name}_lora_A", lora_a, len(weight))  # [experts, rank, in]
         lora_b = from_peft(f"{name}_lora_B", lora_b, len(weight))  # [experts, out, rank]
-        for expert, expert_a, expert_b in zip(weight, lora_a, lora_b, strict=True):
+        for expert, expert_a, expert_b in zip(as_adapted(self.model, name, weight), lora_a, lora_b, strict=True):
             _add_lora(expert, expert_a, expert_b, self._scale(name), magnitude=None)
 
     def _merge_linear(self, layer: str, weight: Tensor) -> None:

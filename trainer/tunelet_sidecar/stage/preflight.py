@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from tunelet_api.report import DataCounts
 from tunelet_data.token_store import open_examples
-from tunelet_model import gpus
+from tunelet_model import dequantization, gpus
 from tunelet_model.base import trainable_meta_model
 from tunelet_model.moe import fused_experts
 from tunelet_model.train_model import TrainModel
@@ -84,7 +84,7 @@ def preflight(work: WorkDir, dataset: PreparedDataset) -> tuple[TrainModel, list
     if initial_weights:
         save_file(initial_weights, work.initial_weights)
 
-    notices = []
+    notices = dequantization.notices(model.model, spec)
     experts = fused_experts(model.model) if spec.model.quantization else {}
     if experts:
         fraction = sum(map(_frozen_parameters, experts.values())) / _frozen_parameters(model)

@@ -1,7 +1,6 @@
 """Counts a model's parameters, and the activations that a token saves for the backward pass, on the meta device."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tunelet_model.base import embedding_width, layers_of
 from tunelet_model.compat.peft import adapted_path, is_lora_factor
-from tunelet_model.dequantization import stored_quantization
-from tunelet_model.moe import STACKS, fused_experts
+from tunelet_model.dequantization import packed_bits
+from tunelet_model.moe import fused_experts, plain_experts
 from tunelet_model.quantization import quantizable
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.kernels.plan import KernelPlan, expected_plan
@@ -69,7 +68,7 @@ class Sizes:
     experts: int
     """Per layer, if they can be sharded or kept on the CPU."""
     stored_bits: int | None
-    """Of a model whose files are quantized. It can only be loaded whole."""
+    """Of a bitsandbytes release. Its weights stay packed unless it is loaded by layer."""
     narrow_values: bool
     """Attention's values are narrower than its keys, as DeepSeek's are."""
     kernels: KernelPlan
@@ -170,21 +169,6 @@ class _Counter:
         block.copied_inputs += sum(saved_inputs)
 
 
-def _shardable_experts(model: PreTrainedModel) -> Iterator[nn.Module]:
-    """Yields the experts that expert parallelism supports, also once they have LoRA factors."""
-    for experts in fused_experts(model).values():
-        stacks = {name.partition("_lora_")[0] for name, _ in experts.named_parameters()}
-        if stacks == set(STACKS) and not experts.is_transposed:
-            yield experts
-
-
-def _stored_bits(model: PreTrainedModel) -> int | None:
-    if not stored_quantization(model):
-        return None
-    settings = dict(model.config.quantization_config)
-    return int(settings.get("bits") or (8 if settings.get("load_in_8bit") else 4))
-
-
 def sizes_of(train_model: TrainModel) -> Sizes:
     """Counts a model, which needs no weights for it."""
     model = train_model.model
@@ -194,6 +178,7 @@ def sizes_of(train_model: TrainModel) -> Sizes:
     blocks = [counter.count(dict(layer.named_modules())) for layer in layers]
     in_layers = {module for layer in layers for module in layer.modules()}
     rest = counter.count({name: module for name, module in train_model.named_modules() if module not in in_layers})
+    expert_counts = [len(experts.get_parameter("down_proj")) for experts in plain_experts(model).values()]
     return Sizes(
         layers=blocks or [Block()],
         rest=rest,
@@ -201,7 +186,7 @@ def sizes_of(train_model: TrainModel) -> Sizes:
         vocabulary=len(model.get_output_embeddings().weight),
         heads=getattr(config, "num_attention_heads", 0),
         narrow_values=hasattr(config, "qk_nope_head_dim"),
-        experts=min((len(experts.get_parameter("down_proj")) for experts in _shardable_experts(model)), default=0),
-        stored_bits=_stored_bits(model),
+        experts=min(expert_counts, default=0),
+        stored_bits=packed_bits(model),
         kernels=expected_plan(train_model),
     )

@@ -1,7 +1,6 @@
 """`merged/`: the base model with the adapter merged into its weights, which any server can load."""
 
 from pathlib import Path
-from typing import Any
 
 from tunelet_api.spec import Spec
 from tunelet_api.stored import FINAL, MERGED
@@ -19,11 +18,6 @@ class Merged(Format):
 
     def is_wanted(self, spec: Spec) -> bool:
         return spec.output.merged
-
-    def check_base_model(self, model: Any, spec: Spec) -> None:
-        from tunelet_sidecar.export.merge import refuse_if_quantized
-
-        refuse_if_quantized(model, spec.model.uri)
 
     def convert(self, source: FinalExport, target: Path) -> None:
         source.exporter.merge(source.folder, target)
