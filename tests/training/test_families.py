@@ -10,9 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 
 from tests.kit import families, gang, published, reference, results, tiny
-from tests.kit.train_model import checkpoint_of, load_train_model, loss_of, perturb, probe
+from tests.kit.local import write_job
+from tests.kit.train_model import checkpoint_of, export, load_train_model, loss_of, perturb, probe
+from tunelet_cli.local.plan import show
+from tunelet_cli.manifest import load_job
 from tunelet_data.example import Example
 from tunelet_sidecar.export.exporter import Exporter
 
@@ -67,6 +71,15 @@ def test_loss_adapter_and_merged_model_are_those_of_the_published_class(name, bu
     torch.testing.assert_close(published.logits(family.load_whole(tmp_path / "merged")), our_logits, **EXACT)
 
 
+@pytest.mark.parametrize("name", TESTED)
+def test_the_plan_counts_the_parameters_that_peft_would_train(name, built, tiny_data, tmp_path, capsys):
+    family = built(name)
+    assert show(load_job(write_job(tmp_path, family.folder, tiny_data)), gpu_memory=None) == 0
+    adapter = export(load_train_model(family.folder), tmp_path)
+    trainable, _ = PeftModel.from_pretrained(family.load(), adapter, is_trainable=True).get_nb_trainable_parameters()
+    assert f"{trainable:,}" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("plain_matmuls")
 @pytest.mark.parametrize(
@@ -96,7 +109,9 @@ def test_a_sharded_job_gives_what_the_published_class_does(name, job, built, tmp
         steps = reference.fit(family.load(), CHATS, gang.TRAINING | {"maxSteps": 1})
         assert first["gradNorm"] == pytest.approx(steps[0]["gradNorm"], rel=1e-3)
     else:
-        torch.testing.assert_close(published.logits(family.load_whole(out / "merged")), published.logits(tuned), **EXACT)
+        torch.testing.assert_close(
+            published.logits(family.load_whole(out / "merged")), published.logits(tuned), **EXACT
+        )
 
     if "quantization_config" not in (family.folder / "config.json").read_text():
         monkeypatch.chdir(out / "final")

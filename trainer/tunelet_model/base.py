@@ -93,6 +93,7 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTra
     model = trainable_meta_model(model_dir, spec, dtype)
     if spec.loads_by_layer or is_dequantized(model):
         return model, StoredWeights(model_dir, model, spec.model.uri)
+    dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
     try:
         model, info = from_pretrained(
             model_dir,
@@ -108,6 +109,10 @@ def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTra
     missing = [*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])]
     if missing:
         raise missing_weights(spec.model.uri, missing)
+    # Of a bitsandbytes release, transformers loads the unquantized weights in the release's dtype.
+    for name, parameter in model.named_parameters():
+        if type(parameter) is nn.Parameter and name in dtypes:
+            parameter.data = parameter.data.to(dtypes[name])
     set_attention(model, spec.model.attention)
     return model, None
 

@@ -40,8 +40,9 @@ class SavedAdapter:
     def __init__(self, folder: Path, model: PreTrainedModel) -> None:
         stored_config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         self.config = published_config(model, stored_config)
-        self._file: Any = safe_open(folder / ADAPTER_WEIGHTS, "pt", backend="pread")
-        self._stored_keys = {published_key(model, key): key for key in self._file.offset_keys()}
+        file: Any = safe_open(folder / ADAPTER_WEIGHTS, "pt", backend="pread")
+        self._file = file
+        self._stored_keys = {published_key(model, key): key for key in file.offset_keys()}
         self.keys = self._stored_keys.keys()
         self.is_renamed = self.keys != set(self._stored_keys.values())
         """Whether it was saved for the text-only class."""

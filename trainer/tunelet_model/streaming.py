@@ -38,7 +38,7 @@ class StreamedWeights(TorchFunctionMode):
 
     def _embedding(self, input_ids: Tensor, weight: Tensor) -> Tensor:
         rows = [self._row(weight, token) for token in input_ids.flatten().tolist()]
-        return torch.stack(rows).unflatten(0, input_ids.shape)
+        return torch.stack(rows).view(*input_ids.shape, -1)
 
     def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Upcasts the weight in chunks, since a copy in float32 would triple its memory."""
@@ -54,7 +54,7 @@ class StreamedWeights(TorchFunctionMode):
         takes_weight = len(args) > 1 and id(args[1]) in self._reads
         if is_method_of_weight and func in _METADATA:
             return func(*args, **kwargs)
-        if is_method_of_weight and func == Tensor.device.__get__:  # type: ignore[attr-defined]
+        if is_method_of_weight and func == Tensor.device.__get__:
             return torch.device("cpu")
         if is_method_of_weight and func is Tensor.__getitem__ and _is_scalar(args[1]):
             return self._row(args[0], int(args[1]))

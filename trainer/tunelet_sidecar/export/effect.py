@@ -26,7 +26,7 @@ from tunelet_model.weights import StoredWeights
 from tunelet_pod.process import log
 
 _TOKENS = torch.arange(10, 18)[None]
-# An adapter with nothing larger in any `lora_B`, as after a step at a learning rate of 0, may show no effect in float32.
+# With nothing larger in any `lora_B`, as after a step at a learning rate of 0, float32 may show no effect.
 _TRAINED = 1e-6
 
 

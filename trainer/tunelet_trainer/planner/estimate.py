@@ -72,7 +72,8 @@ class _Rank:
 
     def _frozen(self, weights: Weights) -> float:
         quantization = self.spec.model.quantization
-        bits = quantization.bits if quantization else self.sizes.stored_bits
+        stored_bits = None if self.spec.loads_by_layer else self.sizes.stored_bits
+        bits = quantization.bits if quantization else stored_bits
         quantizable_bytes = bits / 8 + _SCALE_BYTES_PER_WEIGHT if bits else self.dtype_bytes
         return weights.frozen * self.dtype_bytes + weights.quantizable * quantizable_bytes
 

@@ -90,19 +90,32 @@ def _features(linear: nn.Module) -> tuple[int, int]:
     return (first, second) if isinstance(linear, Conv1D) else (second, first)
 
 
+def _layer_config(model: PreTrainedModel, index: int) -> Any:
+    """Returns a layer's config. Where the layers differ, the model's own refuses to give the sizes that do."""
+    config = model.config.get_text_config()
+    return config.per_layer_config[index] if config.is_heterogeneous else config
+
+
 class _Counter:
     """Counts one block after another. A tied parameter counts in the first that has it."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._config: Any = model.config.get_text_config()
+        self._config: Any = None
         self._width = embedding_width(model)
-        self._heads = getattr(self._config, "num_attention_heads", 1)
-        self._kv_heads = getattr(self._config, "num_key_value_heads", None) or self._heads
         self._quantizable = quantizable(model)
         self._experts = set(fused_experts(model).values())
         self._seen: set[int] = set()
 
-    def count(self, modules: dict[str, nn.Module]) -> Block:
+    @property
+    def _heads(self) -> int:
+        return getattr(self._config, "num_attention_heads", 1)
+
+    @property
+    def _kv_heads(self) -> int:
+        return getattr(self._config, "num_key_value_heads", None) or self._heads
+
+    def count(self, modules: dict[str, nn.Module], config: Any) -> Block:
+        self._config = config
         block = Block()
         for name, module in modules.items():
             parameters = [p for p in module.parameters(recurse=False) if id(p) not in self._seen]
@@ -172,12 +185,13 @@ class _Counter:
 def sizes_of(train_model: TrainModel) -> Sizes:
     """Counts a model, which needs no weights for it."""
     model = train_model.model
-    config = model.config.get_text_config()
+    config = _layer_config(model, 0)
     counter = _Counter(model)
     layers = layers_of(model).values()
-    blocks = [counter.count(dict(layer.named_modules())) for layer in layers]
+    blocks = [counter.count(dict(layer.named_modules()), _layer_config(model, i)) for i, layer in enumerate(layers)]
     in_layers = {module for layer in layers for module in layer.modules()}
-    rest = counter.count({name: module for name, module in train_model.named_modules() if module not in in_layers})
+    outside = {name: module for name, module in train_model.named_modules() if module not in in_layers}
+    rest = counter.count(outside, config)
     expert_counts = [len(experts.get_parameter("down_proj")) for experts in plain_experts(model).values()]
     return Sizes(
         layers=blocks or [Block()],
