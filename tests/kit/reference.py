@@ -53,9 +53,11 @@ def fit(model, conversations, training, projection=None, vectors=None):
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if projection:
         parameters += projection.parameters()
+    stacked_biases = {p for name, p in model.named_parameters() if name.endswith("_bias")}
+    decayed = {p for p in parameters if p.ndim > 1} - stacked_biases
     groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": training["weightDecay"]},
-        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for p in parameters if p in decayed], "weight_decay": training["weightDecay"]},
+        {"params": [p for p in parameters if p not in decayed], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=training["learningRate"])
     schedule = get_cosine_schedule_with_warmup(optimizer, 0, training["maxSteps"])
