@@ -11,6 +11,7 @@ from tests.kit import gang, mixes, reference, results, tiny
 from tests.kit.forked import Run, run_job
 from tests.kit.local import write_job
 from tests.kit.parts import until
+from tunelet_api.reasons import JobError
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_matmuls")]
 
@@ -63,3 +64,17 @@ def test_a_mix_that_is_killed_in_its_second_epoch_resumes_to_the_same_bytes(tiny
     changed["spec"]["data"]["sources"][1]["repeat"] = 2
     killed.write_text(json.dumps(changed))
     assert "data.sources" in run_job(killed, code=1).log
+
+
+def test_resume_from_accepts_sources_that_have_moved_and_refuses_another_mix(tiny_model, tmp_path):
+    first = gang.train(tmp_path / "first", tiny_model, "unused", data=mixes.three_sources(tmp_path, (1, 2, 1)))
+    checkpoint = {"resumeFrom": str(first / "checkpoints/step-00000005")}
+
+    def stage(folder, repeats):
+        folder.mkdir()
+        sections = {"data": mixes.three_sources(folder, repeats), "training": gang.TRAINING | {"maxSteps": 8}}
+        return gang.staged(folder, tiny_model, "unused", checkpoint=checkpoint, **sections)
+
+    assert stage(tmp_path / "moved", (1, 2, 1)).staged.resume_step == 5
+    with pytest.raises(JobError, match=r"another data\.sources"):
+        stage(tmp_path / "other", (1, 3, 1))

@@ -53,6 +53,8 @@ class Preparation:
         self.counts = DataCounts(rows=0, examples=0, truncated=0, dropped=0)
         self.tokens = 0
         self.trained_tokens = 0
+        self.longest = 0
+        """The tokens of the examples' longest sequence, after truncation."""
         self.bad_rows: list[str] = []
         """The location and the fault of each of the first rows that were skipped."""
         self.lengths: Counter[int] = Counter()
@@ -96,6 +98,7 @@ class Preparation:
                 self.counts.truncated += 1
             self.tokens += len(example)
             self.trained_tokens += int(np.count_nonzero(example.loss_mask))
+            self.longest = max(self.longest, example.longest)
             yield conversation, example
 
         if 100 * self._skipped > _MAX_SKIPPED_PERCENT * self.counts.rows:

@@ -19,8 +19,7 @@ from tunelet_api.report import DataCounts, SourceCounts
 from tunelet_api.spec import Data, Spec
 from tunelet_api.stored import Provenance
 from tunelet_data.chat.encoder import ChatEncoder
-from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
-from tunelet_data.example import Example
+from tunelet_data.chat.tokenizer import context_notices, load_tokenizer, position_limit
 from tunelet_data.formats.conversations import read_conversations
 from tunelet_data.mixing import Mix, mix
 from tunelet_data.overlap import open_row_index
@@ -75,6 +74,7 @@ class DatasetPipeline:
         whose model revision and date apply. `fetch_model_as` replaces `spec` in locating the model.
         """
         self._spec = spec
+        self._resumes = earlier is not None
         self.inputs = inputs or fetch_inputs(spec, downloads)
         revision = earlier.model_revision if earlier else None
         # A new run downloads the weights later, so that bad data fails fast. A resumed run needs them now, to check
@@ -90,7 +90,8 @@ class DatasetPipeline:
 
     def _examples(self, name: str, files: Sequence[DataFile], data: Data, table: EmbeddingTable | None) -> Preparation:
         graph_prefix = self._spec.graph_prefix
-        conversations = read_conversations(files, data, graph_prefix.id_column if graph_prefix else None)
+        id_column = graph_prefix.id_column if graph_prefix else None
+        conversations = read_conversations(files, data, id_column, self._resumes)
         return Preparation(conversations, self._encoder, data, table, self._max_positions, name)
 
     def train_streams(self) -> list[Preparation]:
@@ -104,10 +105,6 @@ class DatasetPipeline:
             for source, files in zip(data.sources, self.inputs.sources, strict=True)
         ]
 
-    def train_examples(self) -> Iterator[Example]:
-        """Streams the examples of all training data in file order, each once."""
-        return chain.from_iterable(self.train_streams())
-
     def validation_examples(self) -> Preparation | None:
         """Returns a stream of the examples of `data.validation`, if the job has any."""
         if not self.inputs.validation:
@@ -119,7 +116,12 @@ class DatasetPipeline:
     def notices(self, train: Sequence[Preparation], validation: Preparation | None) -> list[str]:
         """Returns the notices about the input files, and about the rows that the streams have read so far."""
         streams = [*train, validation] if validation else train
-        return [*_skipped_notices(streams), *self.inputs.notices(self._spec), *_row_notices(streams, len(train) > 1)]
+        return [
+            *_skipped_notices(streams),
+            *self.inputs.notices(self._spec),
+            *context_notices(self.model.folder, max(stream.longest for stream in streams)),
+            *_row_notices(streams, is_mixed=len(train) > 1),
+        ]
 
     def write(self, work: WorkDir) -> PreparedDataset:
         """Tokenizes all examples into the work directory."""
