@@ -878,11 +878,25 @@ spec:
                     minLength: 1
                     type: string
                     description: 'The certificates of a private CA with which to verify the object store, instead of the public ones: PEM text, or the path of a PEM file.'
+                  serverSideEncryption:
+                    enum:
+                    - AES256
+                    - aws:kms
+                    - aws:kms:dsse
+                    type: string
+                    description: The encryption header to send with each write to `s3://`, for a bucket whose policy requires one.
+                  kmsKeyId:
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                    description: "The ID or ARN of the KMS key for `serverSideEncryption`. Default: the bucket's."
                 type: object
                 default: {}
                 x-kubernetes-validations:
                 - rule: "!has(self.endpoint) || self.endpoint.matches(r'^https?://[^@?\\s]+$')"
                   message: endpoint must be an http:// or https:// URL, without credentials or a query
+                - rule: "!has(self.kmsKeyId) || (has(self.serverSideEncryption) && self.serverSideEncryption != 'AES256')"
+                  message: 'kmsKeyId needs serverSideEncryption: aws:kms'
               resources:
                 description: Resources of each pod's trainer container.
                 properties:

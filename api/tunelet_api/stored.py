@@ -73,6 +73,14 @@ def inside_folder(name: str) -> str:
 class StoredFile(Record):
     size: int
     sha256: str
+    # Only a checkpoint's shards have these, and not in every output of format 1.
+    chunk_size: int | None = None
+    chunk_crc32: str | None = None
+    """The CRC-32 of each chunk, as 8 hex digits, so that a range can be verified alone."""
+
+    def matches(self, other: "StoredFile | None") -> bool:
+        """Returns whether both describe the same bytes."""
+        return other is not None and (self.size, self.sha256) == (other.size, other.sha256)
 
 
 Files = dict[Annotated[str, AfterValidator(inside_folder)], StoredFile]

@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
 
 import boto3
 from botocore.config import Config
@@ -91,38 +92,56 @@ def seaweedfs(program, folder):
 
 
 class Proxy(socketserver.ThreadingTCPServer):
-    """A TCP proxy to an endpoint. Once cut, it drops them, also in the middle of a request or its answer."""
+    """A TCP proxy to an endpoint. Once cut, it drops connections, also in the middle of a request or its answer.
+
+    `received` counts the bytes from the endpoint. `latency` is the seconds by which each answer starts later.
+    """
 
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, latency=0.0):
         super().__init__(("127.0.0.1", 0), None)
-        self._target = ("127.0.0.1", int(endpoint.rpartition(":")[2]))
-        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        target = urlsplit(endpoint)
+        self._target = ("127.0.0.1", target.port)
+        self._latency = latency
+        self._counting = threading.Lock()
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}{target.path}"
+        self.received = 0
         self.is_cut = False
         self.is_stalled = False
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
 
     def finish_request(self, request, _):
-        with socket.create_connection(self._target) as server:
-            threading.Thread(target=self._pump, args=(server, request), daemon=True).start()
-            self._pump(request, server)
+        has_asked = threading.Event()
 
-    def _pump(self, source, sink):
+        def on_answer(size):
+            with self._counting:
+                self.received += size
+            if has_asked.is_set():
+                has_asked.clear()
+                time.sleep(self._latency)
+
+        with socket.create_connection(self._target) as server:
+            threading.Thread(target=self._pump, args=(server, request, on_answer), daemon=True).start()
+            self._pump(request, server, lambda _: has_asked.set())
+
+    def _pump(self, source, sink, on_chunk):
+        buffer = memoryview(bytearray(2**20))
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
-                chunk = source.recv(2**16)
-                if not chunk or self.is_cut:
+                size = source.recv_into(buffer)
+                if not size or self.is_cut:
                     break
                 while self.is_stalled:
                     time.sleep(0.02)
-                sink.sendall(chunk)
+                on_chunk(size)
+                sink.sendall(buffer[:size])
         for end in (source, sink):
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

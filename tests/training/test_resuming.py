@@ -99,10 +99,10 @@ def test_a_half_written_result_never_counts_and_is_completed_by_the_restarted_si
     output = Output(open_store(str(unfinished), work.job.spec.storage))
     upload = output.store.upload
 
-    def die_halfway(source, key):
+    def die_halfway(source, key, hooks):
         if key.endswith(".safetensors"):
             raise InterruptedError
-        return upload(source, key)
+        return upload(source, key, hooks)
 
     with monkeypatch.context() as patching:
         patching.setattr(output.store, "upload", die_halfway)

@@ -1,7 +1,7 @@
 """`spec.storage`: how the object store is reached."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -26,6 +26,10 @@ class Storage(Section):
     ca_bundle: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
     """The certificates of a private CA with which to verify the object store, instead of the public ones: PEM text, or
     the path of a PEM file."""
+    server_side_encryption: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
+    """The encryption header to send with each write to `s3://`, for a bucket whose policy requires one."""
+    kms_key_id: Annotated[str, Field(min_length=1, max_length=2048)] | None = None
+    """The ID or ARN of the KMS key for `serverSideEncryption`. Default: the bucket's."""
 
     # A rule instead of a pattern on the field, whose error from the API server would quote the value.
     rules = (
@@ -33,5 +37,10 @@ class Storage(Section):
             f"!has(self.endpoint) || self.endpoint.matches(r'^{_ENDPOINT}$')",
             lambda storage: storage.endpoint is None or re.fullmatch(_ENDPOINT, storage.endpoint),
             "endpoint must be an http:// or https:// URL, without credentials or a query",
+        ),
+        Rule(
+            "!has(self.kmsKeyId) || (has(self.serverSideEncryption) && self.serverSideEncryption != 'AES256')",
+            lambda storage: storage.kms_key_id is None or storage.server_side_encryption not in (None, "AES256"),
+            "kmsKeyId needs serverSideEncryption: aws:kms",
         ),
     )

@@ -61,9 +61,9 @@ class RecordingStore(DirectoryStore):
             raise CrashError
         self.written.append(key)
 
-    def upload(self, source, key):
+    def upload(self, source, key, hooks):
         self._record(key)
-        return super().upload(source, key)
+        return super().upload(source, key, hooks)
 
     def swap(self, key, content, version):
         self._record(key)

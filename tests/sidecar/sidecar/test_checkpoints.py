@@ -62,9 +62,9 @@ def test_a_pod_that_loses_the_output_lock_in_mid_upload_leaves_its_successors_ch
     output = locked_output(stale)
     upload = output.store.upload
 
-    def wake_up_too_late(source, key):
+    def wake_up_too_late(source, key, hooks):
         upload_checkpoint(successor, locked_output(successor, "later"), 5)
-        return upload(source, key)
+        return upload(source, key, hooks)
 
     monkeypatch.setattr(output.store, "upload", wake_up_too_late)
     with pytest.raises(JobError, match="has taken over"):
@@ -89,8 +89,13 @@ def test_an_export_that_the_store_corrupts_is_not_committed_until_it_is_uploaded
     output = locked_output(pods[0])
     source = pods[0].waiting_checkpoint(5)
     arguments = source, "final", 5, pods[0].staged.provenance, lambda: None
+
+    def damage_in_transit(source, key, hooks):
+        hooks.on_part(source.read_bytes())
+        return output.store.swap(key, b"SHARD", None)
+
     with monkeypatch.context() as patch:
-        patch.setattr(output.store, "upload", lambda _, key: output.store.swap(key, b"SHARD", None))
+        patch.setattr(output.store, "upload", damage_in_transit)
         with pytest.raises(JobError, match="is not what was sent"):
             output.publish(*arguments)
     assert output.artifact() is None

@@ -156,16 +156,15 @@ def test_requests_hold_nothing_that_other_stores_are_known_to_refuse(s3_sections
     def record(request, **_):
         requests.append(request)
 
-    events = [s3_client.client(spec.storage, replaces).meta.events for replaces in (True, False)]
-    for emitter in events:
-        emitter.register("before-send", record)
+    store_at(s3_sections).notices()  # The probe has a part of its own.
+    events = s3_client.client(spec.storage).meta.events
+    events.register("before-send", record)
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/large").write_bytes(bytes(25 * 2**20))
     output = Output(store_at(s3_sections))
     output.commit("a", Manifest(step=1, files=output.upload(tmp_path / "folder", "a"), provenance=provenance(spec)))
     output.delete("a")
-    for emitter in events:
-        emitter.unregister("before-send", record)
+    events.unregister("before-send", record)
 
     _, bucket = client_and_bucket(s3_sections)
     assert all(request.url.startswith(f"{spec.storage.endpoint}/{bucket}") for request in requests)

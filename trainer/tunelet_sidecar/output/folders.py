@@ -12,13 +12,15 @@ from pathlib import Path
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
-from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, MANIFEST, Files, Manifest, Provenance
+from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, MANIFEST, Files, Manifest, Provenance, StoredFile
 from tunelet_sidecar.export.format import all_formats
+from tunelet_sidecar.output.checksums import Checksums
 from tunelet_sidecar.output.intents import IntentLog
 from tunelet_sidecar.output.reader import OutputReader
-from tunelet_sidecar.output.records import describe, encode, sizes_of
+from tunelet_sidecar.output.records import describe_file, encode, local_sizes, sizes_of
 from tunelet_sidecar.storage import for_each, open_store, split_folder
 from tunelet_sidecar.storage.store import Store
+from tunelet_sidecar.storage.transfer import UploadHooks
 
 Guard = Callable[[], None]
 """Raises `JobError` unless this gang still holds the output lock."""
@@ -30,11 +32,15 @@ def foreign_file_error(uri: str) -> JobError:
 
 
 class Output(OutputReader):
-    """Read and write access to an output. Every operation can be repeated after a crash at any point."""
+    """Read and write access to an output. Every operation can be repeated after a crash at any point.
 
-    def __init__(self, store: Store) -> None:
+    `abandon` is polled during uploads. Once it is true, they raise `AbandonedError`.
+    """
+
+    def __init__(self, store: Store, abandon: Callable[[], bool] = lambda: False) -> None:
         super().__init__(store)
         self.intents = IntentLog(store)
+        self._abandon = abandon
 
     def prove_writable(self) -> None:
         """Writes and deletes an empty file, so that missing permissions fail the job before it trains."""
@@ -86,29 +92,36 @@ class Output(OutputReader):
     def upload(self, source: Path, folder: str, guard: Guard = lambda: None) -> Files:
         """Uploads a local folder's files without committing them, and returns their sizes and checksums.
 
-        Files that an interrupted upload has already stored are skipped.
+        Each file is hashed while it is sent. Files that an interrupted upload has already stored are skipped.
         """
         guard()
-        files = describe(source)
+        sizes = local_sizes(source)
         present = self.store.sizes(folder)
-        self._refuse_foreign(folder, present.keys() & {MANIFEST, *files}, guard)
-        self.intents.record(folder, sizes_of(files))
+        self._refuse_foreign(folder, present.keys() & {MANIFEST, *sizes}, guard)
+        self.intents.record(folder, sizes)
+        hooks = UploadHooks(abandon=self._abandon)
 
-        def upload_file(name: str) -> None:
+        def upload_file(name: str) -> StoredFile:
             key = f"{folder}/{name}"
-            if name not in present and self.store.upload(source / name, key):
-                return
-            if self.store.sha256(key) == files[name].sha256:
-                return
+            if name in present:
+                file = describe_file(source / name, hooks)
+            else:
+                checksums = Checksums(name, sizes[name])
+                is_stored = self.store.upload(source / name, key, UploadHooks(checksums.update, self._abandon))
+                file = checksums.result()
+                if is_stored:
+                    return file
+            if self.store.sha256(key) == file.sha256:
+                return file
             self._refuse_foreign(folder, {name}, guard)
             self._uncommit(folder, self.owned(folder), guard)
             guard()
             self.store.delete(key)
-            if not self.store.upload(source / name, key):
+            if not self.store.upload(source / name, key, hooks):
                 raise JobError(Reason.STORAGE_UNAVAILABLE, f"Another process is writing {self.store.uri(key)}")
+            return file
 
-        for_each(upload_file, files)
-        return files
+        return for_each(upload_file, sizes)
 
     def commit(self, folder: str, manifest: Manifest, guard: Guard = lambda: None) -> None:
         """Makes an uploaded folder complete by writing its folder manifest."""

@@ -7,8 +7,10 @@ from pathlib import Path
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Artifact, StoredCheckpoint
 from tunelet_api.stored import CHECKPOINTS, FINAL, MANIFEST, Files, Manifest, step_folder, step_of
+from tunelet_sidecar.output.checksums import mismatch_error, verifying
 from tunelet_sidecar.output.records import R, decode, describe_file
 from tunelet_sidecar.storage import for_each
+from tunelet_sidecar.storage.remote import RemoteFile
 from tunelet_sidecar.storage.store import Store
 
 
@@ -87,11 +89,22 @@ class OutputReader:
             path = target / name
             is_in_place = target == self.store.in_place(folder)
             exists = path.is_file() if is_in_place else self.store.download(key, path)
-            if not exists or describe_file(path) != manifest.files.get(name):
-                uri = self.store.uri(key)
-                raise JobError(Reason.CHECKPOINT_INVALID, f"{uri} is missing or does not match its checksum")
+            if not exists or not describe_file(path).matches(manifest.files.get(name)):
+                raise mismatch_error(self.store.uri(key))
 
         for_each(fetch_file, names)
+
+    def open_verified(self, folder: str, manifest: Manifest) -> dict[str, RemoteFile]:
+        """Returns those files of a folder whose ranges can be verified. Reading a damaged one raises `JobError`."""
+        stored = self.store.files(folder)
+        files = {}
+        for name, listed in manifest.files.items():
+            if not listed.chunk_size or listed.chunk_crc32 is None:
+                continue
+            if name not in stored or stored[name].size != listed.size:
+                raise mismatch_error(self.store.uri(f"{folder}/{name}"))
+            files[name] = verifying(stored[name], listed.chunk_size, listed.chunk_crc32)
+        return files
 
     def download(self, folder: str, target: Path) -> Manifest:
         """Downloads and verifies all files of a complete folder, and returns its folder manifest."""

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import Record
 from tunelet_api.stored import FORMAT_VERSION, Files, StoredFile
-from tunelet_sidecar.storage.store import sha256_of
+from tunelet_sidecar.output.checksums import Checksums
+from tunelet_sidecar.storage.transfer import NO_HOOKS, UploadHooks, read_parts
 
 R = TypeVar("R", bound=Record)
 
@@ -38,15 +39,23 @@ def decode(content: bytes, record_type: type[R], uri: str) -> R | None:
         return None
 
 
-def describe_file(path: Path) -> StoredFile:
-    """Returns a local file's size and checksum."""
-    return StoredFile(size=path.stat().st_size, sha256=sha256_of(path))
+def describe_file(path: Path, hooks: UploadHooks = NO_HOOKS) -> StoredFile:
+    """Returns a local file's size and checksums."""
+    checksums = Checksums(path.name, path.stat().st_size)
+    for part in read_parts(path, hooks):
+        checksums.update(part)
+    return checksums.result()
+
+
+def local_sizes(folder: Path) -> dict[str, int]:
+    """Returns the size of every file below a local folder, by its path within the folder."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
 
 
 def describe(folder: Path) -> Files:
-    """Returns the size and checksum of every file below a local folder, as a folder manifest lists them."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): describe_file(path) for path in paths}
+    """Returns the size and checksums of every file below a local folder, as a folder manifest lists them."""
+    return {name: describe_file(folder / name) for name in local_sizes(folder)}
 
 
 def sizes_of(files: Files) -> dict[str, int]:

@@ -19,7 +19,7 @@ from tunelet_sidecar.storage.store import ObjectStore, Store
 
 T = TypeVar("T")
 
-_OBJECT_STORES: dict[str, Callable[[str, Storage], ObjectStore]] = {s3.SCHEME: s3.S3Store}
+_OBJECT_STORES: dict[str, Callable[[str, Storage], ObjectStore]] = {"s3://": s3.S3Store}
 _CONCURRENT_FILES = 4
 
 BUCKET_SCHEMES = " or ".join(_OBJECT_STORES)

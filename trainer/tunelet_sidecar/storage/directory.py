@@ -3,17 +3,18 @@
 import errno
 import fcntl
 import hashlib
-import io
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_sidecar.storage.remote import RemoteFile
 from tunelet_sidecar.storage.store import Versioned, sha256_of
+from tunelet_sidecar.storage.transfer import NO_HOOKS, FileChangedError, UploadHooks, read_parts
 
 _TEMPORARY_NAME = ".tunelet-{folder}-{unique}.part"
 _REASONS: dict[int | None, Reason] = {
@@ -45,6 +46,10 @@ def _raise_unless_missing(error: OSError) -> None:
         raise error
 
 
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
 class DirectoryStore:
     """Implements `Store` on a file system. `name` is the URI that messages show, by default the resolved path."""
 
@@ -66,15 +71,34 @@ class DirectoryStore:
                 raise
             raise JobError(reason, f"Cannot {action} {self.uri(key)}: {error.strerror}") from None
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        sizes = {}
+    def _list(self, folder: str) -> dict[str, os.stat_result]:
+        listing = {}
         with self._access("list", folder) as root:
             for parent, _, names in os.walk(root, onerror=_raise_unless_missing):
                 for path in (Path(parent, name) for name in names):
                     with suppress(FileNotFoundError):
                         status = path.stat() if path.exists() else path.lstat()  # A dangling symlink counts too.
-                        sizes[path.relative_to(root).as_posix()] = status.st_size
-        return sizes
+                        listing[path.relative_to(root).as_posix()] = status
+        return listing
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {name: status.st_size for name, status in self._list(folder).items()}
+
+    def files(self, folder: str) -> dict[str, RemoteFile]:
+        files = {}
+        for name, status in self._list(folder).items():
+            key = f"{folder}/{name}".lstrip("/")
+            version = _version(status)
+            files[name] = RemoteFile(self.uri(key), status.st_size, version, partial(self._fetch, key, version))
+        return files
+
+    def _fetch(self, key: str, version: str, start: int, length: int) -> bytes:
+        with self._access("read", key) as path, suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(start)
+            content = file.read(length)
+            if _version(os.fstat(file.fileno())) == version:
+                return content
+        raise FileChangedError(self.uri(key))
 
     def read(self, key: str) -> Versioned | None:
         with self._access("read", key) as path, suppress(FileNotFoundError):
@@ -103,7 +127,7 @@ class DirectoryStore:
         finally:
             os.close(lock)
 
-    def _put(self, source: BinaryIO, key: str, move: Callable[[Path, Path], object]) -> bool:
+    def _put(self, parts: Iterable[bytes], key: str, move: Callable[[Path, Path], object]) -> bool:
         """Writes a temporary file, lets `move` rename it under the lock, and returns whether that did.
 
         The temporary file is outside the key's folder, so that a folder never holds more than its manifest lists.
@@ -113,7 +137,7 @@ class DirectoryStore:
             temporary = self._root / _TEMPORARY_NAME.format(folder=key.partition("/")[0], unique=uuid.uuid4().hex)
             try:
                 with temporary.open("wb") as file:
-                    shutil.copyfileobj(source, file, 2**20)
+                    file.writelines(parts)
                     file.flush()
                     os.fsync(file.fileno())
                 with self._locked():
@@ -123,7 +147,7 @@ class DirectoryStore:
                 temporary.unlink(missing_ok=True)
 
     def write(self, key: str, content: bytes) -> None:
-        self._put(io.BytesIO(content), key, Path.replace)
+        self._put([content], key, Path.replace)
 
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
         def replace_if_unchanged(temporary: Path, path: Path) -> bool:
@@ -133,11 +157,13 @@ class DirectoryStore:
             temporary.replace(path)
             return True
 
-        return self._put(io.BytesIO(content), key, replace_if_unchanged if version else _create)
+        return self._put([content], key, replace_if_unchanged if version else _create)
 
-    def upload(self, source: Path, key: str) -> bool:
-        with source.open("rb") as file:
-            return self._put(file, key, _create)
+    def upload(self, source: Path, key: str, hooks: UploadHooks = NO_HOOKS) -> bool:
+        return self._put(read_parts(source, hooks), key, _create)
+
+    def notices(self) -> list[str]:
+        return []
 
     def in_place(self, folder: str) -> Path:
         return self._root / folder

@@ -3,22 +3,54 @@
 The Hub is read only and has revisions and its own cache, so it is not a `Store`: a download returns a local folder.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from glob import escape
 from pathlib import Path
 
-from huggingface_hub import list_repo_files, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import RepoFile, hf_hub_url, list_repo_files, list_repo_tree, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_pod.process import log
 from tunelet_sidecar.storage import HUB_SCHEME
 from tunelet_sidecar.storage.globs import has_wildcard
+from tunelet_sidecar.storage.hub_ranges import HubFile
+from tunelet_sidecar.storage.remote import RemoteFile
 
 
 def path_of(uri: str) -> str:
     """Returns what follows the scheme, such as a model's `owner/name`."""
     return uri.removeprefix(HUB_SCHEME).strip("/")
+
+
+@contextmanager
+def _request(repo: str, revision: str, absent: Reason) -> Iterator[None]:
+    """Translates huggingface_hub's errors into a `JobError`."""
+    uri = HUB_SCHEME + repo
+    try:
+        yield
+    except HFValidationError:
+        raise JobError(absent, f"{uri} is not of the form {HUB_SCHEME}owner/name") from None
+    except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx.HTTPError) as error:
+        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            problem = f"does not exist, or needs the token of model.tokenSecret (HTTP {cause.response.status_code})"
+            raise JobError(absent, f"{uri} at revision {revision} {problem}") from None
+        raise JobError(Reason.HUB_UNAVAILABLE, f"Cannot fetch {uri}: {type(cause or error).__name__}") from None
+
+
+def files(repo: str, commit: str, absent: Reason) -> dict[str, RemoteFile]:
+    """Returns the files at the top of a model's repository at one commit, for ranged reads."""
+    with _request(repo, commit, absent):
+        entries = [entry for entry in list_repo_tree(repo, revision=commit) if isinstance(entry, RepoFile)]
+    found = {}
+    for entry in entries:
+        uri = f"{HUB_SCHEME}{repo}/{entry.path}"
+        file = HubFile(uri, hf_hub_url(repo, entry.path, revision=commit), absent)
+        found[entry.path] = RemoteFile(uri, entry.size, entry.blob_id, file.fetch)
+    return found
 
 
 def snapshot(
@@ -29,8 +61,7 @@ def snapshot(
     `repo` is `owner/name`, with `datasets/` in front for a dataset. `absent` is the failure reason if it does not
     exist. Without `cache`, the files go to huggingface_hub's default cache.
     """
-    uri = HUB_SCHEME + repo
-    try:
+    with _request(repo, revision, absent):
         folder = snapshot_download(
             repo.removeprefix("datasets/"),
             repo_type="dataset" if repo.startswith("datasets/") else "model",
@@ -39,14 +70,6 @@ def snapshot(
             allow_patterns=list(allow),
             ignore_patterns=list(ignore),
         )
-    except HFValidationError:
-        raise JobError(absent, f"{uri} is not of the form {HUB_SCHEME}owner/name") from None
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-            problem = f"does not exist, or needs the token of model.tokenSecret (HTTP {cause.response.status_code})"
-            raise JobError(absent, f"{uri} at revision {revision} {problem}") from None
-        raise JobError(Reason.HUB_UNAVAILABLE, f"Cannot fetch {uri}: {type(cause or error).__name__}") from None
     return Path(folder)
 
 

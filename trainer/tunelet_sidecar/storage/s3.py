@@ -1,13 +1,12 @@
 """The `Store` for a prefix in Amazon S3, or in any object store with its API."""
 
-import hashlib
+import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from boto3.exceptions import Boto3Error
-from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
@@ -16,28 +15,29 @@ from botocore.exceptions import (
     ParamValidationError,
     PartialCredentialsError,
 )
-from s3transfer.exceptions import RetriesExceededError
-from s3transfer.manager import TransferManager
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.spec import Storage
 from tunelet_pod.process import log
+from tunelet_sidecar.storage.bucket import Bucket, Stat, reason_of
 from tunelet_sidecar.storage.s3_client import client, forget_credentials, without_credentials
+from tunelet_sidecar.storage.s3_dialect import Dialect, probe
+from tunelet_sidecar.storage.s3_objects import S3Object
 from tunelet_sidecar.storage.store import Versioned
+from tunelet_sidecar.storage.transfer import (
+    NO_HOOKS,
+    PART_BYTES,
+    RestartError,
+    UploadHooks,
+    read_parts,
+    retrying,
+    send_parts,
+)
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-SCHEME = "s3://"
-
-_DENIED = {"AuthorizationHeaderMalformed", "ExpiredToken", "InvalidToken"}
-# These have the status 400, but are transient.
-_TRANSIENT = {
-    *("BadDigest", "IncompleteBody", "InvalidPart", "RequestTimeout", "XAmzContentSHA256Mismatch"),
-    *("SlowDown", "Throttling", "ThrottlingException", "TokenRefreshRequired"),
-}
-# Parts of equal size, as some object stores require; boto3 enlarges them for a file that would have over 10,000.
-_TRANSFERS = TransferConfig(max_concurrency=8, preferred_transfer_client="classic")
+_dialects: dict[tuple[str | None, str], Dialect] = {}
+_dialects_lock = threading.Lock()
 
 
 class _NotFoundError(Exception):
@@ -55,39 +55,17 @@ class _PreconditionError(Exception):
     """A conditional write lost to another writer."""
 
 
-def _reason(status: int, code: str) -> Reason:
-    if status == 507 or "QuotaExceeded" in code:
-        return Reason.STORAGE_FULL
-    if status in (401, 403) or code in _DENIED:
-        return Reason.STORAGE_DENIED
-    is_server_error = status >= 500 and status != 501
-    if is_server_error or code in _TRANSIENT or status in (200, 404, 408, 409, 412, 429, 499):
-        return Reason.STORAGE_UNAVAILABLE
-    return Reason.STORAGE_REFUSED
-
-
-class S3Store:
+class S3Store(Bucket):
     """Implements `ObjectStore` with boto3."""
 
-    def __init__(self, uri: str, storage: Storage) -> None:
-        self._bucket, _, prefix = uri.removeprefix(SCHEME).partition("/")
-        self._prefix = prefix.strip("/")
-        self._storage = storage
-
-    def _key(self, key: str) -> str:
-        return f"{self._prefix}/{key}".strip("/")
-
-    def uri(self, key: str = "") -> str:
-        return f"{SCHEME}{self._bucket}/{self._key(key)}"
-
     @contextmanager
-    def _request(self, action: str, key: str, replaces: bool = True) -> Iterator["S3Client"]:
+    def _request(self, action: str, key: str) -> Iterator["S3Client"]:
         """Yields a client, and translates boto3's errors into a `JobError` that never quotes a credential."""
         what = f"Cannot {action} {self.uri(key)}"
         try:
-            yield client(self._storage, replaces)
+            yield client(self._storage)
         except ClientError as error:
-            raise self._response_error(error, what, action, replaces) from None
+            raise self._response_error(error, what, action) from None
         except CredentialRetrievalError as error:  # Its message may quote what a credential process printed.
             cause = f"{what}: the provider {error.kwargs['provider']} gave no credentials"
             raise JobError(Reason.CREDENTIALS_UNAVAILABLE, cause) from None
@@ -97,12 +75,12 @@ class S3Store:
             raise JobError(Reason.STORAGE_DENIED, cause) from None
         except ParamValidationError:
             raise JobError(Reason.INVALID_SPEC, f"{what}: {self._bucket!r} is not a bucket's name") from None
-        except (BotoCoreError, Boto3Error, RetriesExceededError) as error:
+        except BotoCoreError as error:
             raise self._connection_error(error, what) from None
         except ValueError as error:
             raise JobError(Reason.INVALID_SPEC, f"{what}: {error}") from None
 
-    def _response_error(self, error: ClientError, what: str, action: str, replaces: bool) -> Exception:
+    def _response_error(self, error: ClientError, what: str, action: str) -> Exception:
         """Returns the exception to raise for an error response."""
         code = error.response["Error"].get("Code", "")
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
@@ -110,20 +88,25 @@ class S3Store:
             return JobError(Reason.CREDENTIALS_UNAVAILABLE, f"{what}: STS gave no credentials ({code})")
         if code == "NoSuchBucket":
             return JobError(Reason.BUCKET_NOT_FOUND, f"{what}: there is no bucket {self._bucket}")
+        if code == "NoSuchUpload" and error.operation_name == "UploadPart":  # No retry of this part can succeed.
+            return RestartError(f"{what}: another process has aborted the upload")
         if status == 404 and action == "read":
             return _NotFoundError()
         if status == 416 and action == "read":
             return _RangeError(what)
-        if (status in (409, 412) and not replaces) or (status in (404, 409, 412) and action == "replace"):
+        if (status in (409, 412) and action == "create") or (status in (404, 409, 412) and action == "replace"):
             return _PreconditionError()
-        reason = _reason(status, code)
+        reason = reason_of(status, code)
         if reason == Reason.STORAGE_DENIED:  # Its message may quote any access key.
             forget_credentials()
-            return JobError(reason, f"{what}: the object store refused the credentials ({code})")
+            cause = f"{what}: the object store refused the credentials ({code})"
+            if code == "AccessDenied" and action == "write" and not self._storage.server_side_encryption:
+                cause += "; if the bucket's policy requires an encryption header, set storage.serverSideEncryption"
+            return JobError(reason, cause)
         cause = f"{what}: the object store answered {status} {code}"
         message = error.response["Error"].get("Message")
         if message and reason != Reason.STORAGE_UNAVAILABLE:
-            cause += f": {without_credentials(message, self._storage, replaces)}"
+            cause += f": {without_credentials(message, self._storage)}"
         return JobError(reason, cause)
 
     def _connection_error(self, error: Exception, what: str) -> JobError:
@@ -136,26 +119,17 @@ class S3Store:
             return JobError(Reason.STORAGE_UNTRUSTED, f"{what}: the certificate of {endpoint} is not trusted")
         return JobError(Reason.STORAGE_UNAVAILABLE, f"{what}: {type(error).__name__} from {endpoint}")
 
-    def _listing(self, folder: str) -> dict[str, Any]:
+    def _list(self, folder: str) -> dict[str, Stat]:
         prefix = f"{self._key(folder)}/".lstrip("/")  # With the slash, run1 does not match run10.
         with self._request("list", folder) as s3:
             pages = s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
-            items = (item for page in pages for item in page.get("Contents", ()))
-            return {item["Key"].removeprefix(prefix): item for item in items if not item["Key"].endswith("/")}
+            items = (item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
+            return {item["Key"].removeprefix(prefix): Stat(item["Size"], item.get("ETag", "")) for item in items}
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        return {name: item["Size"] for name, item in self._listing(folder).items()}
-
-    def versions(self, folder: str) -> dict[str, str]:
-        """Returns each size and ETag. An ETag changes with the content, but is not always a checksum of it."""
-        return {name: f"{item['Size']} {item['ETag']}" for name, item in self._listing(folder).items()}
-
-    def sha256(self, key: str) -> str | None:
+    def _stat(self, key: str) -> Stat | None:
         with suppress(_NotFoundError), self._request("read", key) as s3:
-            digest = hashlib.sha256()
-            for chunk in s3.get_object(Bucket=self._bucket, Key=self._key(key))["Body"].iter_chunks(2**20):
-                digest.update(chunk)
-            return digest.hexdigest()
+            response = s3.head_object(Bucket=self._bucket, Key=self._key(key))
+            return Stat(response["ContentLength"], response.get("ETag", ""))
         return None
 
     def read(self, key: str) -> Versioned | None:
@@ -164,8 +138,8 @@ class S3Store:
             return Versioned(response["Body"].read(), response["ETag"])
         return None
 
-    def read_range(self, key: str, start: int, length: int) -> bytes | None:
-        last = start + max(length, 1) - 1  # HTTP has no empty range.
+    def _get_range(self, key: str, start: int, length: int) -> tuple[bytes, str] | None:
+        last = start + length - 1
         try:
             with self._request("read", key) as s3:
                 response = s3.get_object(Bucket=self._bucket, Key=self._key(key), Range=f"bytes={start}-{last}")
@@ -173,40 +147,74 @@ class S3Store:
         except _NotFoundError:
             return None
         except _RangeError:
-            return b""
+            return b"", ""
         offset = 0 if "ContentRange" in response else start  # HTTP lets a server ignore the range, and send it all.
-        return content[offset : offset + length]
+        return content[offset : offset + length], response.get("ETag", "")
+
+    @contextmanager
+    def _object(self, action: str, key: str) -> Iterator[S3Object]:
+        with self._request(action, key) as s3:
+            yield S3Object(s3, self._storage, self._bucket, self._key(key))
+
+    def _dialect(self) -> Dialect:
+        """Probes the bucket, once in each process."""
+        bucket = (self._storage.endpoint, self._bucket)
+        with _dialects_lock:
+            if bucket not in _dialects:
+                with self._object("write", f".write-test-{uuid.uuid4().hex[:8]}") as target:
+                    _dialects[bucket] = probe(target)
+            return _dialects[bucket]
+
+    def notices(self) -> list[str]:
+        return self._dialect().notices(f"s3://{self._bucket}")
 
     def write(self, key: str, content: bytes) -> None:
-        with self._request("write", key) as s3:
-            s3.put_object(Bucket=self._bucket, Key=self._key(key), Body=content)
+        with self._object("write", key) as target:
+            target.put(content)
+
+    def _may_write(self, key: str, version: str | None, condition: dict[str, Any]) -> bool:
+        """Where the object store takes no condition, compares the version just before the write instead."""
+        if condition:
+            return True
+        stat = self._stat(key)
+        return version == (stat.etag if stat else None)
 
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
-        condition: dict[str, Any] = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        with suppress(_PreconditionError), self._request("replace", key) as s3:
-            s3.put_object(Bucket=self._bucket, Key=self._key(key), Body=content, **condition)
-            return True
-        return False
-
-    def upload(self, source: Path, key: str) -> bool:
-        with suppress(_PreconditionError), self._request("write", key, replaces=False) as s3:
-            # Not upload_file, which flattens the error into text, nor upload_fileobj, which holds parts in memory.
-            with TransferManager(s3, _TRANSFERS) as transfers:
-                transfers.upload(str(source), self._bucket, self._key(key)).result()
-            return True
-        return False
-
-    def in_place(self, folder: str) -> None:
-        return None
-
-    def download(self, key: str, target: Path) -> bool:
-        if not self._key(key):
+        condition = self._dialect().condition(version)
+        if not self._may_write(key, version, condition):
             return False
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(_NotFoundError), self._request("read", key) as s3:
-            s3.download_file(self._bucket, self._key(key), str(target), Config=_TRANSFERS)
+        with suppress(_PreconditionError), self._object("replace" if version else "create", key) as target:
+            target.put(content, **condition)
             return True
         return False
+
+    def upload(self, source: Path, key: str, hooks: UploadHooks = NO_HOOKS) -> bool:
+        if source.stat().st_size > PART_BYTES:
+            return self._upload_in_parts(source, key, hooks)
+        content = b"".join(read_parts(source, hooks))
+        return retrying(lambda: self.swap(key, content, None), hooks.abandon)
+
+    def _upload_in_parts(self, source: Path, key: str, hooks: UploadHooks) -> bool:
+        condition = self._dialect().multipart_condition()
+        hooks.raise_if_abandoned()
+        with self._object("write", key) as target:
+            upload_id = target.create_upload()
+
+        def send(number: int, part: bytes) -> str:
+            with self._object("write", key) as target:
+                return target.upload_part(upload_id, number, part)
+
+        is_complete = False
+        try:
+            etags = send_parts(read_parts(source, hooks), send, hooks)
+            if self._may_write(key, None, condition):
+                with suppress(_PreconditionError), self._object("create", key) as target:
+                    target.complete_upload(upload_id, etags, **condition)
+                    is_complete = True
+        finally:
+            if not is_complete:
+                target.abort_upload(upload_id)
+        return is_complete
 
     def delete(self, key: str) -> None:
         # One by one: some object stores refuse a batch without Content-MD5.

@@ -4,6 +4,9 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from tunelet_sidecar.storage.remote import RemoteFile
+from tunelet_sidecar.storage.transfer import NO_HOOKS, UploadHooks
+
 
 class Versioned(NamedTuple):
     """A file's content, and the version that `Store.swap` compares."""
@@ -30,6 +33,9 @@ class Store(Protocol):
     def sizes(self, folder: str) -> dict[str, int]:
         """Lists a folder recursively: each file's size in bytes, by its path within the folder."""
 
+    def files(self, folder: str) -> dict[str, RemoteFile]:
+        """Lists a folder like `sizes`, and returns its files for ranged reads, each pinned to its present version."""
+
     def read(self, key: str) -> Versioned | None:
         """Reads a whole file, or returns None if there is none."""
 
@@ -48,8 +54,11 @@ class Store(Protocol):
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
         """Compare-and-swap: writes only if the file still has that version or, given None, does not exist."""
 
-    def upload(self, source: Path, key: str) -> bool:
-        """Uploads a file, and never replaces one. Returns False if the key exists when the last byte arrives."""
+    def upload(self, source: Path, key: str, hooks: UploadHooks = NO_HOOKS) -> bool:
+        """Uploads a file, and never replaces one. Returns False if the key exists when the last byte arrives.
+
+        Either way the hooks have seen all of it, unless it raises.
+        """
 
     def in_place(self, folder: str) -> Path | None:
         """Returns the local path of a folder that can be read without a download, else None."""
@@ -62,6 +71,9 @@ class Store(Protocol):
 
     def abort_uploads(self, folders: tuple[str, ...]) -> None:
         """Frees the incomplete uploads that killed writers have left in these folders."""
+
+    def notices(self) -> list[str]:
+        """Returns what this store cannot guarantee or free, for a job that writes to it."""
 
 
 class ObjectStore(Store, Protocol):
