@@ -65,6 +65,7 @@ def _fork_child(popen, command, executable, preexec_fn, close_fds, pass_fds, cwd
     if words[:2] != [sys.executable, "-m"]:
         _execute_child(popen, command, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest)
         return
+    stdin = rest[3]
     stdout = rest[6]
     stderr = rest[8]
     new_session = rest[14]
@@ -83,7 +84,7 @@ def _fork_child(popen, command, executable, preexec_fn, close_fds, pass_fds, cwd
         signal.signal(number, signal.SIG_DFL)
     if new_session:
         os.setsid()
-    for target, source in ((1, stdout), (2, stderr)):
+    for target, source in ((0, stdin), (1, stdout), (2, stderr)):
         if source != -1:
             os.dup2(source, target)
     os.chdir(cwd or ".")

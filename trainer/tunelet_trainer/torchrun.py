@@ -1,27 +1,26 @@
-"""Runs torchrun for one pod, with the process and thread counts taken from the pod instead of the node."""
+"""Runs torchrun for one pod, with the process and thread counts taken from the pod instead of the node.
+
+torch is imported late here, so that the workers are started first and import at the same time.
+"""
 
 import logging
 import os
 import signal
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from tempfile import TemporaryDirectory
-
-import torch
-from torch.distributed import run
-from torch.distributed.elastic.multiprocessing import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from typing import TYPE_CHECKING
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_model import gpus
-from tunelet_model.compat.torch import disable_exit_barrier
-from tunelet_pod.process import failure_of, start_logging
+from tunelet_pod.process import deferring_gc, failure_of, start_logging
 from tunelet_pod.workdir import WorkDir
-from tunelet_trainer.launch import failures
+from tunelet_trainer.launch.early_workers import WORKER, EarlyWorkers, thread_count
+
+if TYPE_CHECKING:
+    from torch.distributed.launcher.api import LaunchConfig
 
 # Another pod may still be downloading a very large model.
 _RENDEZVOUS_SECONDS = 24 * 3600
@@ -38,14 +37,19 @@ def assign_gpus(work: WorkDir, visible: list[str]) -> list[str]:
     return visible[first : first + share]
 
 
-def _configure(work: WorkDir, logs: str) -> LaunchConfig:
+def _configure(work: WorkDir, logs: str) -> "LaunchConfig":
     """Returns torchrun's configuration, and sets the environment variables that the workers inherit."""
+    import torch
+    from torch.distributed import run
+
+    from tunelet_model import gpus
+
     placement = work.placement
     parallel = work.job.spec.parallel
     gpus.check(work)
     # The count comes from NVML, and is above 0 even if the driver is too old for torch.
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if count and placement.shared_host:
+    if count and placement.shared_host and parallel.nodes > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
         assigned = assign_gpus(work, visible.split(",")[:count])
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assigned)
@@ -53,7 +57,7 @@ def _configure(work: WorkDir, logs: str) -> LaunchConfig:
     processes = parallel.processes_per_node or count or 1
     if 0 < count < processes:
         raise JobError(Reason.INVALID_SPEC, f"parallel.processesPerNode is {processes}, but a node has {count} GPUs")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, placement.cpus // processes)))
+    os.environ.setdefault("OMP_NUM_THREADS", thread_count(work, processes))
     options = {
         "nnodes": parallel.nodes,
         "node-rank": placement.node,
@@ -68,8 +72,13 @@ def _configure(work: WorkDir, logs: str) -> LaunchConfig:
     return config
 
 
-def _start_workers(config: LaunchConfig) -> None:
-    elastic_launch(config, sys.executable)("-u", "-m", "tunelet_trainer.worker")
+def _start_workers(early_workers: EarlyWorkers, config: "LaunchConfig") -> None:
+    from torch.distributed.launcher.api import elastic_launch
+
+    from tunelet_model.compat.torch import starting_workers_with
+
+    with starting_workers_with(early_workers.start):
+        elastic_launch(config, WORKER[0])(*WORKER[1:])
 
 
 @contextmanager
@@ -95,30 +104,46 @@ def _tee_stderr(lines: deque[str]) -> Iterator[None]:
         thread.join(timeout=1)  # A worker that cannot be killed still holds the pipe.
 
 
-def launch(work: WorkDir, start_workers: Callable[[LaunchConfig], None] = _start_workers) -> int:
-    """Runs the workers until they exit, records any failure, and returns the exit code."""
+def _record_failure(work: WorkDir, error: Exception, stderr: list[str], has_peers: bool) -> None:
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from tunelet_trainer.launch import failures
+
+    if isinstance(error, ChildFailedError):
+        # A worker records its own errors, but cannot record that it was killed.
+        for rank, failure in error.failures.items():
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
+                work.record_failure(failures.killed(rank, -failure.exitcode, stderr, has_peers))
+    elif not isinstance(error, SignalException):
+        work.record_failure(failure_of(failures.classify(error, "torchrun", has_peers), "torchrun"))
+
+
+def _set_up_agent() -> None:
+    with deferring_gc():
+        from tunelet_model.compat.torch import disable_exit_barrier
+
     # The last checkpoint is already a barrier. In torchrun's own, pod 0 may close the store before the others have read
     # their answer from it, and they log a crash.
     disable_exit_barrier()
     # It would log a worker's bare exit code. The launcher logs the cause instead.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+
+
+def launch(work: WorkDir, start_workers: Callable[["LaunchConfig"], None] | None = None) -> int:
+    """Runs the workers until they exit, records any failure, and returns the exit code."""
     stderr: deque[str] = deque(maxlen=_KEPT_LINES)
     has_peers = work.job.spec.parallel.nodes > 1
     try:
-        with TemporaryDirectory(dir=work.placement.work_dir) as logs, _tee_stderr(stderr):
+        with TemporaryDirectory(dir=work.placement.work_dir) as logs, _tee_stderr(stderr), ExitStack() as stack:
+            if start_workers is None:
+                start_workers = partial(_start_workers, stack.enter_context(EarlyWorkers(work)))
+            _set_up_agent()
             config = _configure(work, logs)
             has_peers |= config.nproc_per_node > 1
             start_workers(config)
-    except SignalException:
-        return 1
-    except ChildFailedError as error:
-        # A worker records its own errors, but cannot record that it was killed.
-        for rank, failure in error.failures.items():
-            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
-                work.record_failure(failures.killed(rank, -failure.exitcode, list(stderr), has_peers))
-        return 1
     except Exception as error:
-        work.record_failure(failure_of(failures.classify(error, "torchrun", has_peers), "torchrun"))
+        _record_failure(work, error, list(stderr), has_peers)
         return 1
     return 0
 

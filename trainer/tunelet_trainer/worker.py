@@ -1,6 +1,8 @@
 """The main program of one rank, as torchrun starts it."""
 
 import os
+import sys
+from importlib import import_module
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_pod import heartbeat
@@ -8,15 +10,22 @@ from tunelet_pod.environment import set_up_libraries
 from tunelet_pod.process import deferring_gc, failure_of, needs_bitsandbytes, start_logging
 from tunelet_pod.signals import on_stop
 from tunelet_pod.workdir import WorkDir
-from tunelet_trainer.launch.failures import classify
+from tunelet_trainer.launch.early_workers import EARLY_FLAG, Waiting
 from tunelet_trainer.parallel import nccl
-from tunelet_trainer.parallel.world import World
 
 
-def _train(work: WorkDir) -> None:
+def _train(work: WorkDir, waiting: Waiting | None) -> None:
+    with deferring_gc():
+        # These take most of the time, and do not depend on what is staged.
+        import_module("torch.distributed.fsdp")
+        from tunelet_trainer.parallel.world import World
+    if waiting:
+        waiting.for_staging(work)
     set_up_libraries(bitsandbytes=needs_bitsandbytes(work.job.spec, work.staged.model_dir))
     with deferring_gc():
         from tunelet_trainer.loop import Trainer
+    if waiting:
+        waiting.for_torchrun()
     heartbeat.register(work, int(os.environ["RANK"]))
     nccl.log_to(work.nccl_logs / f"rank-{os.environ['RANK']}.log")
     world = World(int(os.environ["LOCAL_RANK"]), work.job.spec.parallel, work.placement.stall_seconds)
@@ -33,8 +42,10 @@ def main() -> None:
     on_stop(lambda: os._exit(1))
     work = WorkDir.from_environment()
     try:
-        _train(work)
+        _train(work, Waiting() if EARLY_FLAG in sys.argv else None)
     except Exception as raised:
+        from tunelet_trainer.launch.failures import classify
+
         error = classify(raised, name, has_peers=int(os.environ["WORLD_SIZE"]) > 1)
         if isinstance(error, JobError) and error.reason == Reason.GPU_OUT_OF_MEMORY:
             from tunelet_trainer.planner.advice import with_advice

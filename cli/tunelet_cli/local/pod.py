@@ -1,4 +1,7 @@
-"""A pod without Kubernetes: the same three programs, started in the order that a kubelet starts them."""
+"""A pod without Kubernetes: the same three programs, started as a kubelet starts them.
+
+Only the trainer starts earlier, beside `stage`, so that its imports are done by the time that staging is.
+"""
 
 import os
 import signal
@@ -15,6 +18,12 @@ from tunelet_pod.process import failure_of
 from tunelet_pod.workdir import DISK_FULL, WorkDir
 
 _CREDENTIALS = ("AWS_", "HF_TOKEN", "MLFLOW_", "WANDB_")
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    """Kills what is left of a program, as a container's processes end with its first."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 class LocalPod:
@@ -45,10 +54,12 @@ class LocalPod:
         self.stop()
         for process in self._processes:
             if process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _kill_group(process)
 
-    def _start(self, program: str, credentials: bool) -> subprocess.Popen[bytes]:
+    def _start(self, program: str) -> subprocess.Popen[bytes]:
+        placement = self.work.placement.model_copy(update={"outcome_file": self._outcome_file(program)})
+        placement.outcome_file.write_bytes(b"")
+        credentials = program != "trainer"
         inherited = {
             name: value for name, value in os.environ.items() if credentials or not name.startswith(_CREDENTIALS)
         }
@@ -56,7 +67,7 @@ class LocalPod:
             [sys.executable, *PROGRAMS[program]],
             cwd=self._directory,
             # PYTHONSAFEPATH keeps a json.py beside the job manifest from being imported.
-            env=inherited | self.work.placement.environment() | {"PYTHONSAFEPATH": "1"},
+            env=inherited | placement.environment() | {"PYTHONSAFEPATH": "1"},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -65,22 +76,23 @@ class LocalPod:
         self._processes.append(process)
         return process
 
-    def _run_to_completion(self, program: str, with_sidecar: bool) -> Failure | None:
-        """Runs a program as a container. A sidecar is restarted whenever it exits, and alone gets the credentials."""
-        self.work.placement.outcome_file.write_bytes(b"")
-        sidecar = self._start("sidecar", credentials=True) if with_sidecar else None
-        main = self._start(program, credentials=not with_sidecar)
+    def _outcome_file(self, program: str) -> Path:
+        file = self.work.placement.outcome_file
+        return file.with_name(f"{program}-{file.name}")
+
+    def _wait(self, program: str, main: subprocess.Popen[bytes], with_sidecar: bool) -> Failure | None:
+        """Waits for a program as for a container. A sidecar is restarted whenever it exits."""
+        sidecar = self._start("sidecar") if with_sidecar else None
         terminated = False
         while main.poll() is None and not self._abandoned.is_set():
             if self._stopping.is_set() and not terminated:
                 main.terminate()
                 terminated = True
             if sidecar and sidecar.poll() is not None:
-                sidecar = self._start("sidecar", credentials=True)
+                sidecar = self._start("sidecar")
             with suppress(subprocess.TimeoutExpired):
                 main.wait(0.1)
-        with suppress(ProcessLookupError):  # A container's processes end with its first.
-            os.killpg(main.pid, signal.SIGKILL)
+        _kill_group(main)
         if sidecar:
             sidecar.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -89,7 +101,7 @@ class LocalPod:
 
     def _failure_of(self, program: str, process: subprocess.Popen[bytes]) -> Failure | None:
         """Returns the failure in a program's termination message or, if it left none, in its exit code."""
-        termination_message = self.work.placement.outcome_file.read_bytes()
+        termination_message = self._outcome_file(program).read_bytes()
         if termination_message:
             return Outcome.model_validate_json(termination_message).failure
         code = process.wait()
@@ -100,10 +112,21 @@ class LocalPod:
         reason = Reason.INTERRUPTED if self._stopping.is_set() else Reason.CRASHED
         return Failure.because(reason, f"{program} ended with code {code}")
 
+    def _run_programs(self) -> Failure | None:
+        stage = self._start("stage")
+        trainer = self._start("trainer")
+        failure = self._wait("stage", stage, with_sidecar=False)
+        if failure:
+            _kill_group(trainer)
+            return failure
+        if self.work.is_trained():  # Its workers wait for steps to train, and there are none.
+            _kill_group(trainer)
+            trainer.wait()
+            trainer = self._start("trainer")
+        return self._wait("trainer", trainer, with_sidecar=True)
+
     def _run(self) -> None:
         try:
-            self.failure = self._run_to_completion("stage", with_sidecar=False)
-            if self.failure is None:
-                self.failure = self._run_to_completion("trainer", with_sidecar=True)
+            self.failure = self._run_programs()
         except Exception as error:
             self.failure = failure_of(error, "tunelet run")

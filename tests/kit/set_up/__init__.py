@@ -13,7 +13,8 @@ from tunelet_pod.environment import set_up_libraries, trainer_environment
 
 _FAMILIES = ("deepseek_v3", "gpt2", "granitemoe", "llama", "mixtral", "qwen3_moe")
 _MODULES = [
-    *(f"tunelet_trainer.{name}" for name in ("launch.launcher", "torchrun", "worker", "loop")),
+    *(f"tunelet_trainer.{name}" for name in ("launch.launcher", "launch.failures", "torchrun", "worker", "loop")),
+    *("torch.distributed.run", "torch.distributed.fsdp", "tunelet_model.gpus"),
     *(f"tunelet_sidecar.{name}" for name in ("stage.program", "stage.preflight", "sidecar.program", "export.exporter")),
     *(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES),
     *("tunelet_cli.main", "tunelet_cli.local.run", "tests.kit.forked", "tests.kit.gang", "tests.kit.reference"),

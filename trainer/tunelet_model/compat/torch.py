@@ -3,8 +3,10 @@
 The distributed packages are slow to import, so the functions that need one import it themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from subprocess import Popen
 from typing import Any, Protocol
 
 import torch
@@ -131,6 +133,22 @@ def intercept_collectives(around: Callable[[Callable[[], object], bool], object]
         operator = getattr(torch.ops.c10d, name).default
         library.impl(name, partial(intercept, operator), "BackendSelect", with_keyset=True)
     return library
+
+
+@contextmanager
+def starting_workers_with(start: Callable[[dict[str, str]], Popen[bytes]]) -> Iterator[None]:
+    """Has torchrun's agent call `start` with each worker's environment, where it would start a process.
+
+    The agent signals a worker's process group, so the process must lead a session.
+    """
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+    original = SubprocessHandler._popen
+    SubprocessHandler._popen = lambda self, args, env: start(env)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        SubprocessHandler._popen = original  # type: ignore[method-assign]
 
 
 def disable_exit_barrier() -> None:
