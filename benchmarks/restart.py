@@ -43,7 +43,7 @@ print(" step 1/1", file=sys.stderr, flush=True)
 
 def write_job(folder: Path) -> dict[str, Any]:
     """Writes a random model, rows of about `TOKENS` tokens, and the job manifest, which it returns."""
-    tiny.save_model(folder / "model", **SIZES)
+    tiny.save_model(folder / "model", **SIZES)  # type: ignore[no-untyped-call]
     rng = random.Random(0)
     with (folder / "train.jsonl").open("w") as file:
         for _ in range(ROWS):

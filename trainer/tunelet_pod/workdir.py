@@ -162,11 +162,16 @@ class WorkDir:
 
     def request_stop(self) -> None:
         """Asks the workers to save a checkpoint after the current step, and exit."""
-        self.stop_file.touch()
+        if not self.stop_requested():
+            self.stop_file.touch()
 
     def stop_requested(self) -> bool:
         """Whether the launcher has asked for a graceful stop."""
         return self.stop_file.exists()
+
+    def seconds_since_stop(self) -> float:
+        """Returns how long ago a stop was first requested, or 0 if none was."""
+        return time.time() - self.stop_file.stat().st_mtime if self.stop_requested() else 0
 
     def is_trained(self) -> bool:
         """Whether the last step is done. Its checkpoint may not be uploaded yet."""

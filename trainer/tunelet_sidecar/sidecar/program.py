@@ -1,6 +1,7 @@
 """The sidecar container's main loop. All its state is in the work directory and the store, so it may restart.
 
-Uploading and publishing run in separate threads, so that a long conversion never delays an eviction's checkpoint.
+Uploading and publishing run in separate threads, so that a long conversion never delays an eviction's checkpoint. That
+checkpoint also interrupts the uploads that it makes pointless.
 """
 
 import math
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT, Failure
@@ -25,6 +27,7 @@ from tunelet_sidecar.sidecar.reporter import StorageReporter
 from tunelet_sidecar.sidecar.server import serve_status
 from tunelet_sidecar.sidecar.upload import upload_checkpoint
 from tunelet_sidecar.storage import open_store
+from tunelet_sidecar.storage.transfer import AbandonedError
 from tunelet_sidecar.tracking.session import Tracking
 
 _POLL_SECONDS = 0.1
@@ -55,8 +58,12 @@ class Sidecar:
         self._work = work
         self._stop = stop
         self._output = _open_output(work)
-        self._publisher = Publisher(work, self._output) if work.placement.node == 0 else None
+        self._publisher = (
+            Publisher(work, Output(self._output.store, self._exports_give_way)) if work.placement.node == 0 else None
+        )
         self._reporter = StorageReporter(work)
+        self._upload_seconds = 0.0
+        """How long the latest checkpoint took to upload."""
         self._uploaded = threading.Event()
         self._finished = threading.Event()
 
@@ -92,17 +99,56 @@ class Sidecar:
         waiting = self._work.waiting_checkpoints()
         if self._is_stopping() and len(waiting) > 1:
             waiting = self._discard_superseded(waiting)
-        if waiting:
-            upload_checkpoint(self._work, self._output, waiting[0])
+        if not waiting:
+            return
+        output = Output(self._output.store, abandon=partial(self._upload_gives_way, waiting[0]))
+        started = time.monotonic()
+        with suppress(AbandonedError):  # The next call discards that step.
+            upload_checkpoint(self._work, output, waiting[0])
+            self._record_upload(time.monotonic() - started)
             self._uploaded.set()
             self._report_lag()
 
-    def _discard_superseded(self, waiting: list[int]) -> list[int]:
-        """Discards all but the latest and the best step, so that the grace period is spent on those. Returns them."""
+    def _record_upload(self, seconds: float) -> None:
+        """Notes how long an upload took, with a notice when that first exceeds the grace period."""
+        grace = self._work.job.spec.run.grace_period_seconds
+        if self._upload_seconds <= grace < seconds:
+            notice = (
+                f"A checkpoint took {seconds:.0f} s to upload, and run.gracePeriodSeconds is {grace}: at that speed an "
+                "eviction loses the steps since the last stored checkpoint"
+            )
+            log.warning("%s", notice)
+            self._reporter.set_notice(notice)
+        self._upload_seconds = seconds
+
+    def _upload_gives_way(self, step: int) -> bool:
+        """Whether to abandon this step's upload for a later step's, which a stop has saved.
+
+        It goes on if the later one cannot be stored in time, since both would then be lost.
+        """
+        if not self._is_stopping():
+            return False
+        seconds_left = self._work.job.spec.run.grace_period_seconds - self._work.seconds_since_stop()
+        if self._upload_seconds > seconds_left > 0:
+            return False
+        return step not in self._needed_steps(self._work.waiting_checkpoints())
+
+    def _exports_give_way(self) -> bool:
+        """Whether to abandon an export, because a stop's checkpoint is on its way."""
+        if not self._is_stopping():
+            return False
+        return not self._work.is_trained() or bool(self._work.waiting_checkpoints())
+
+    def _needed_steps(self, waiting: list[int]) -> list[int]:
+        """Returns the latest of these steps and, with `keepBest`, the best."""
         history: list[StepMetrics] = []
-        if self._work.job.spec.evaluation.keep_best:
+        if self._work.job.spec.evaluation.keep_best and len(waiting) > 1:
             history = parse_metrics(self._work.metrics.read_bytes())
-        kept = kept_steps(dict.fromkeys(waiting, True), 1, history)
+        return kept_steps(dict.fromkeys(waiting, True), 1, history)
+
+    def _discard_superseded(self, waiting: list[int]) -> list[int]:
+        """Discards all but the needed steps, so that the grace period is spent on those. Returns them."""
+        kept = self._needed_steps(waiting)
         for step in set(waiting) - set(kept):
             self._work.discard(step)
         return kept
@@ -141,8 +187,16 @@ class Sidecar:
             return Failure.because(Reason.STORAGE_SLOW, cause)
         return None
 
+    def _await_training(self) -> None:
+        """Waits until the ranks have loaded, since exporting the checkpoint that they resume would slow them."""
+        work = self._work
+        while not (work.training_started() or work.has_released_checkpoint() or work.is_trained()):
+            if self._stop.wait(_POLL_SECONDS):
+                return
+
     def _publish_loop(self) -> None:
         """Polls the store, because other pods commit checkpoints too: often after an upload and at the end."""
+        self._await_training()
         pause = _POLL_SECONDS
         while self._retry(self._sync_with_store) and not self._work.is_published():
             max_pause = 1 if self._work.is_trained() else 60
@@ -159,7 +213,10 @@ class Sidecar:
                 self._reporter.update(checkpoint=self._output.checkpoint(complete[-1]))
             if self._publisher is None or self._is_stopping():
                 break
-            if not self._publisher.advance(checkpoints):
+            try:
+                if not self._publisher.advance(checkpoints):
+                    break
+            except AbandonedError:
                 break
             notices = list(self._publisher.failed_exports.values())
             if notices:

@@ -34,6 +34,7 @@ from tunelet_sidecar.output.destination import Destination, OutputDestination
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.output.prune import kept_steps, obsolete
 from tunelet_sidecar.sidecar.upload import delete_receipts
+from tunelet_sidecar.storage.transfer import AbandonedError
 
 if TYPE_CHECKING:
     from tunelet_sidecar.export.exporter import Exporter
@@ -118,6 +119,8 @@ class Publisher:
         folder = step_folder(EXPORTS, step)
         try:
             self._push(self._export(step), folder, step, self._fetch_metrics(step))
+        except AbandonedError:
+            raise
         except Exception as error:
             if isinstance(error, JobError) and error.reason not in _SKIPS_ONE_EXPORT:
                 raise

@@ -95,6 +95,7 @@ def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
         return failure
     if code != 0 and not stop.is_set():
         return Failure.because(Reason.CRASHED, f"torchrun ended with code {code}")
+    work.request_stop()  # If it was another pod that was stopped, this pod's sidecar does not know yet.
     failure = _await_last_upload(work)
     stop.wait(_PEER_LOST_SECONDS)  # Unless this pod was told to stop, another pod requested it and has the cause.
     return failure
