@@ -41,6 +41,16 @@ class Placement(BaseModel):
     """The GPUs that the pod requested. With any, it never falls back to the CPU."""
     memory: int | None = None
     """Bytes that the trainer may use: its container's limit, else the node's."""
+    disk_request: int | None = None
+    """The trainer's request for ephemeral storage in bytes, or 0. None if the work directory is not such storage."""
+    disk_limit: int | None = None
+    """The trainer's limit on ephemeral storage, else the node's."""
+    sidecar_disk: int = 0
+    """The sidecar's request for ephemeral storage, which is its limit where a cluster sets both."""
+    stage_disk: int = 0
+    """The same for stage."""
+    work_size_limit: int | None = None
+    """The `sizeLimit` of the work directory's volume."""
     stall_seconds: int = STALL_SECONDS
     """The stall timeout. It is not in the job file, where an image older than that field would reject it."""
     outcome_file: Path

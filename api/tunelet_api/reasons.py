@@ -95,7 +95,7 @@ class Reason(StrEnum):
     OUT_OF_DISK = (
         "OutOfDisk",
         Retry.COUNTED,
-        "Provide disk space for the model and three checkpoints: ephemeral-storage in resources, or the volume `work`.",
+        "Provide the disk that `tunelet plan` shows: ephemeral-storage in resources, or the volume `work`.",
     )
     STALLED = (
         "Stalled",

@@ -15,12 +15,12 @@ from tunelet_data.sampler import MICRO_BATCH_TOKENS, assign_to_ranks, search_mic
 from tunelet_model.compat.transformers import attention_implementation
 from tunelet_model.train_model import TrainModel
 from tunelet_pod.process import log
+from tunelet_pod.space import gibibytes
 from tunelet_trainer.kernels.plan import KernelPlan
 from tunelet_trainer.memory_usage import USABLE, gpu_capacity, peak_of, worst_case_batch
 from tunelet_trainer.objectives.base import Sample, examples_of
 from tunelet_trainer.parallel.out_of_memory import AllRanksOutOfMemoryError
 from tunelet_trainer.parallel.world import World
-from tunelet_trainer.planner.plan import gibibytes
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ import torch
 
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_model import gpus
+from tunelet_pod.space import gibibytes
 from tunelet_trainer.kernels import self_check
 from tunelet_trainer.launch.failures import is_gpu_out_of_memory
 from tunelet_trainer.parallel.nccl import Transport
-from tunelet_trainer.planner.plan import gibibytes
 
 _ALL_REDUCE_SECONDS = 120
 _FREE_THE_GPU = "end the processes that `nvidia-smi` lists on it"

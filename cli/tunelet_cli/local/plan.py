@@ -13,11 +13,12 @@ from tunelet_cli.manifest import UserError
 from tunelet_data.sampler import step_examples, steps_per_epoch, total_steps
 from tunelet_data.shares import share_table
 from tunelet_data.token_store import Examples, open_examples
+from tunelet_pod.space import gibibytes
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.dataset import DatasetPipeline
 from tunelet_sidecar.stage.preflight import make_plan, preflight, this_node
 from tunelet_trainer.kernels import liger
-from tunelet_trainer.planner.plan import Node, Plan, format_changes, gibibytes
+from tunelet_trainer.planner.plan import Node, Plan, format_changes
 
 # A float32 weight and Adam's two moments.
 _CHECKPOINT_BYTES_PER_PARAMETER = 12

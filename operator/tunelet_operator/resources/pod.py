@@ -11,6 +11,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT
 from tunelet_api.spec import FineTuneJob, Spec
 from tunelet_api.spec.site import count_gpus, gpu_limits
+from tunelet_api.spec.values import amount
 from tunelet_operator.config import Config
 from tunelet_operator.resources import names, propagation
 from tunelet_operator.resources.names import Object
@@ -152,6 +153,27 @@ def _share_trainer_limits(stage: Object, trainer: Object) -> None:
         stage["resources"]["limits"] = gpus | stage["resources"].get("limits", {})
 
 
+def _share_disk_limits(stage: Object, pod: Object) -> None:
+    """Passes the pod's ephemeral storage to stage. The downward API also shows what the cluster has set by default.
+
+    Nothing is requested unless the user does so: Kueue admits no pod that requests a resource which its queue lacks.
+    """
+    volume = next(volume for volume in pod["volumes"] if volume["name"] == "work").get("emptyDir")
+    if volume is None or volume.get("medium"):
+        return
+    sources = {
+        "disk_request": ("trainer", "requests"),
+        "disk_limit": ("trainer", "limits"),
+        "sidecar_disk": ("sidecar", "requests"),
+        "stage_disk": ("stage", "requests"),
+    }
+    for field, (container, side) in sources.items():
+        source = {"resourceFieldRef": {"containerName": container, "resource": f"{side}.ephemeral-storage"}}
+        stage["env"].append({"name": variable(field), "valueFrom": source})
+    if volume.get("sizeLimit"):
+        stage["env"].append({"name": variable("work_size_limit"), "value": str(amount(volume["sizeLimit"]))})
+
+
 def _add_gpu_count(container: Object) -> None:
     """Passes a container its number of GPUs, which the downward API does not offer."""
     gpus = count_gpus(container["resources"].get("limits", {}))
@@ -204,6 +226,7 @@ def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) 
         for name in _REQUESTS:
             _add_default_requests(containers[name], job.spec)
         _share_trainer_limits(containers["stage"], containers["trainer"])
+        _share_disk_limits(containers["stage"], pod["spec"])
         _add_gpu_count(containers["stage"])
         _add_gpu_count(containers["trainer"])
         _reject_operator_account(pod["spec"], owner["metadata"]["namespace"], config)

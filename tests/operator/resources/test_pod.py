@@ -160,3 +160,21 @@ def test_each_example_requests_at_least_four_cpus_for_each_gpu(example):
     resources = load_job(example).spec.resources
     trainer = pod_of(resources=resources.plain())[1]["trainer"]
     assert exact_amount(trainer["resources"]["requests"]["cpu"]) >= 4 * resources.gpus
+
+
+def work_volume(**source):
+    return {"spec": {"volumes": [{"name": "work", **source}]}}
+
+
+def test_stage_is_told_the_bounds_on_the_work_directory():
+    _, containers = pod_of(podTemplate=work_volume(emptyDir={"sizeLimit": "3Gi"}))
+    variables = environment(containers["stage"])
+    limit = variables[variable("disk_limit")]["valueFrom"]["resourceFieldRef"]
+    assert limit == {"containerName": "trainer", "resource": "limits.ephemeral-storage"}
+    assert variables[variable("work_size_limit")]["value"] == str(3 * 2**30)
+
+
+@pytest.mark.parametrize("source", [{"emptyDir": {"medium": "Memory"}}, {"ephemeral": {"volumeClaimTemplate": {}}}])
+def test_limits_on_ephemeral_storage_do_not_apply_to_another_kind_of_volume(source):
+    _, containers = pod_of(podTemplate=work_volume(**source))
+    assert variable("disk_request") not in environment(containers["stage"])

@@ -124,6 +124,7 @@ def test_an_export_is_abandoned_without_a_notice(running, tmp_path, monkeypatch)
     monkeypatch.setattr(Publisher, "_export", lambda *_: export)
     monkeypatch.setattr(Publisher, "_fetch_metrics", lambda *_: b"")
     monkeypatch.setattr("tunelet_sidecar.sidecar.publish.loss_plot", lambda _: "")
+    monkeypatch.setattr("tunelet_sidecar.sidecar.publish.model_card", lambda *_: "")
     gate = Gate("exports/")
     with running(gate, export="every") as (work, output):
         save(work, 5, b"small")

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
 from tunelet_data.readers.files import SUFFIXES
+from tunelet_pod.space import require_space
 from tunelet_sidecar.storage import for_each, hub, is_bucket, is_hub, local_path, location, open_store
 from tunelet_sidecar.storage.globs import Glob, has_wildcard, split_glob
 
@@ -103,6 +104,8 @@ def _in_bucket(uri: str, storage: Storage, downloads: Path) -> Path | Listing:
     paths = {name: downloads / str(number) for number, name in enumerate(sizes)}
 
     def fetch(names: Iterable[str]) -> dict[str, Path]:
+        names = list(names)
+        require_space(downloads, sum(sizes[name] for name in names), uri)
         downloaded = for_each(lambda name: store.download(name, paths[name]), names)
         return {name: paths[name] for name, exists in downloaded.items() if exists}
 

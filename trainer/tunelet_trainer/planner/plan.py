@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tunelet_api.spec import Spec
 from tunelet_data.sampler import MICRO_BATCH_TOKENS, search_micro_batch_tokens, step_examples, total_steps
 from tunelet_data.token_store import Examples
+from tunelet_pod.space import gibibytes
 from tunelet_trainer.kernels.packing import common_length
 from tunelet_trainer.memory_usage import USABLE
 from tunelet_trainer.planner.estimate import Estimate, Step, estimate
@@ -49,12 +50,6 @@ class Node:
         if self.usable_memory and need.peak > self.usable_memory:
             return False
         return not self.memory or need.host * self.processes <= self.memory
-
-
-def gibibytes(size: float) -> str:
-    """Formats a count of bytes."""
-    decimals = 1 if size >= 2**30 else 2
-    return f"{size / 2**30:,.{decimals}f} GiB"
 
 
 def format_changes(changes: Changes) -> str:
