@@ -62,6 +62,16 @@ def test_a_header_that_numbered_columns_turn_into_a_row_gets_a_notice(conversati
     assert "looks like a header is trained on" in notice
 
 
+def test_spaced_delimiters_without_a_header_get_a_notice(conversations):
+    found = conversations("a.csv", "Where?, north\nHi, south", columns={"prompt": 0, "completion": 1})
+    assert texts(found) == [["Where?", " north"], ["Hi", " south"]]
+    assert "the space after each delimiter" in notices(found)[0]
+
+
+def test_the_header_decides_the_delimiter_if_the_extension_misleads(conversations):
+    assert texts(conversations("a.tsv", TABLE)) == PAIRS
+
+
 @pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
 def test_a_stray_quote_that_joins_rows_gets_one_notice(conversations, name, delimiter):
     rows = '"Open quote,one\nsecond,two\nIt is 5",three\nlast,four\n'

@@ -26,8 +26,8 @@ from tunelet_data.readers.values import (
 )
 
 BATCH_ROWS = 64
-ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, ValueError, OverflowError)
-"""What pyarrow raises for a damaged file."""
+ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, ValueError, OverflowError, MemoryError)
+"""What pyarrow raises for a damaged file, in which a length may be any number."""
 
 _FILE_MAGIC = b"ARROW1"
 _UNREAD = Unread()

@@ -23,6 +23,7 @@ _SAMPLE_LINES = 100
 _DELIMITERS = ",;\t"
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n?', re.IGNORECASE)
 _JOINED_LINES = 'A quote joins lines that look like rows into one value; write a quote that is text as "" in quotes'
+_SPACES_KEPT = "In a table without a header, the space after each delimiter is read as part of the value"
 
 
 class _Candidate(NamedTuple):
@@ -60,8 +61,11 @@ def csv_rows(stream: IO[str], file_name: str, columns: WantedColumns, is_tsv: bo
         header_line = next(filter(str.strip, sample[start:]), "")
         delimiter = candidates[index].delimiter if records[index] else delimiter or _detect_delimiter(header_line)
         # A completion may begin with a space on purpose, unless the header shows that spaces belong to the delimiter.
-        skip_initial_space = header_line.count(delimiter) == header_line.count(f"{delimiter} ") > 0
-    delimiter = delimiter or _detect_delimiter("".join(sample))
+        skip_initial_space = _is_always_spaced(delimiter, header_line)
+    else:
+        delimiter = delimiter or _detect_delimiter("".join(sample))
+        if _is_always_spaced(delimiter, "".join(sample)):
+            notices = (FileNotice(_SPACES_KEPT, file_name),)
 
     table = _records(chain(sample[start:], lines), start + 1, file_name, delimiter, skip_initial_space)
     advice = f"the table must begin on that line, and a value that contains {delimiter!r} or a line break needs quotes"
@@ -85,15 +89,19 @@ def _detect_delimiter(sample: str) -> str:
     return max(_DELIMITERS, key=unquoted.count)
 
 
+def _is_always_spaced(delimiter: str, text: str) -> bool:
+    return text.count(delimiter) == text.count(f"{delimiter} ") > 0
+
+
 def _header_candidates(sample: list[str], delimiter: str | None, columns: WantedColumns) -> Iterator[_Candidate]:
     """Yields the records of the sample, each split by its own delimiter, since a title's says nothing of the table's.
 
-    That is the one that the line has most of, unless only another one brings out a known column.
+    That is `delimiter` or else the one that the line has most of, unless only another brings out a known column.
     """
     start = 0
     while start < len(sample):
         parsed = []
-        for option in delimiter or _detect_delimiter(sample[start]) + _DELIMITERS + "|":
+        for option in dict.fromkeys([delimiter or _detect_delimiter(sample[start]), *_DELIMITERS, "|"]):
             reader = csv.reader(sample[start:], delimiter=option, skipinitialspace=True)
             try:
                 cells = next(reader)
