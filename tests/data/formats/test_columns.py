@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from tests.kit.manifests import spec_of
 from tunelet_api.reasons import JobError
-from tunelet_data.formats.turns import Turn
+from tunelet_data.formats.conversations import read_conversations
+from tunelet_data.formats.turns import BadRow, Turn
+from tunelet_data.readers.files import DataFile
 
 USER = {"role": "user", "content": "Q"}
 ANSWER = {"role": "assistant", "content": "A"}
@@ -125,3 +128,21 @@ def test_notices_are_few_and_short_however_many_names_there_are(read):
     assert all(conversation.notices for conversation in found)
     assert len(notices) == 10
     assert max(map(len, notices)) < 13 * 62  # Twelve names of at most 60 characters, and the words around them.
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        PAIR | {"label": False},
+        CHAT | {"images": ["cat.jpg"]},
+        {"messages": [USER, ANSWER | {"train_detail": [{"train": False}]}]},
+    ],
+)
+def test_a_run_that_has_begun_with_a_refused_row_goes_on_with_a_notice(tmp_path, row):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    files = [DataFile(tmp_path / "a.jsonl", "a.jsonl")]
+    (found,) = read_conversations(files, spec_of().data, resumes=True)
+    assert found.turns == EXCHANGE
+    assert found.notices[0].startswith("A new job would refuse a row of this run")
+    (skipped,) = read_conversations(files, spec_of(data={"onBadRow": "skip"}).data, resumes=True)
+    assert isinstance(skipped, BadRow)

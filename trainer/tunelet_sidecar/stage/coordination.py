@@ -87,8 +87,9 @@ def follow(work: WorkDir, output: Output, staged: Staged) -> Staged:
     """On the other pods, waits for pod 0's choice and downloads that checkpoint. Returns `staged` to match it."""
     leader = lock.await_leader(output, work.placement.gang)
     if leader.provenance != staged.provenance:  # Midnight, or a push to the Hub, came between the two pods.
-        inputs = fetch_inputs(work.job.spec, work.inputs, leader.provenance.data_revisions)
-        staged, _ = prepare_run(work, inputs, leader.provenance)
+        run = leader.provenance
+        inputs = fetch_inputs(work.job.spec, work.inputs, run.data_revisions, [run.data_digest])
+        staged, _ = prepare_run(work, inputs, run)
     if not leader.provenance.is_same_run(staged.provenance):
         raise JobError(Reason.INPUTS_DIFFER, f"Pod {work.placement.node} did not get the data or model that pod 0 got")
     if leader.resume_step:

@@ -110,12 +110,16 @@ def _in_bucket(uri: str, storage: Storage, downloads: Path) -> Path | Listing:
 
 
 def _on_hub(uri: str, commits: dict[str, str], absent: Reason) -> Path | Listing:
-    found = _on_disk(hub.data_path(uri, SUFFIXES, absent, commits), uri)
-    if isinstance(found, Listing):  # Only files with the suffixes of data are on the disk.
-        for name in hub.file_names(found.uri, commits):
-            if found.glob.matches(name) and name not in found.sizes:
-                if name.lower().endswith(SUFFIXES):
-                    found.unreadable.append(name)
-                else:
-                    found.sizes[name] = 0
+    path = hub.data_path(uri, SUFFIXES, absent, commits)
+    found = _on_disk(path, uri)
+    # Without a single download the repository has no folder, and the listing is that of one above it.
+    if isinstance(found, Path) or not found.sizes:
+        return found
+    for name in hub.file_names(found.uri, commits):  # Only files with the suffixes of data are on the disk.
+        if name in found.sizes or not found.glob.matches(name):
+            continue
+        if name.lower().endswith(SUFFIXES):  # The Hub's patterns are case-sensitive.
+            found.unreadable.append(name)
+        else:
+            found.sizes[name] = 0
     return found

@@ -13,6 +13,7 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.values import listed
+from tunelet_pod.process import log
 from tunelet_sidecar.stage.data_files import Fetcher
 from tunelet_sidecar.storage.globs import has_wildcard, split_glob
 from tunelet_sidecar.storage.store import sha256_of
@@ -88,7 +89,9 @@ def fetch_inputs(
         return inputs
     differing = {file.name for file in inputs.files()} ^ {file.name for file in earlier.files()}
     names = listed(sorted(differing), 6)
-    earlier.skipped.append(f"The run goes on with the data files that it began with. A new job's differ in {names}")
+    notice = f"The run goes on with the data files that it began with. A new job's differ in {names}"
+    log.warning("%s", notice)  # A finished job reports no notices.
+    earlier.skipped.append(notice)
     return earlier
 
 

@@ -6,6 +6,7 @@ for the examples and the model, and `coordination` for the step to start from.
 
 import time
 
+from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Progress, Report, shortened
 from tunelet_data.sampler import steps_per_epoch
@@ -17,7 +18,7 @@ from tunelet_pod.workdir import Staged, WorkDir, write
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage import coordination, finished, ownership
-from tunelet_sidecar.stage.inputs import fetch_inputs
+from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.prepare import needs_preflight, prepare_run
 from tunelet_sidecar.stage.provenance import cadence_notices, label_notices
 from tunelet_sidecar.stage.resuming import find_origin, origin_run
@@ -40,8 +41,7 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     output = Output(open_store(spec.output.uri, spec.storage))
     _await_credentials(output)
 
-    pinned_run = lock.pinned_run(lock.read_state(output), spec, work.placement) or origin_run(spec)
-    inputs = fetch_inputs(spec, work.inputs, pinned_run.data_revisions if pinned_run else None)
+    inputs = _fetch_inputs(work, lock.read_state(output))
     data_digest = inputs.digest()
     found = lock.read_state(output)  # Again, since downloading and hashing take time.
     if is_leader:
@@ -73,6 +73,19 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     staged.total_steps = max(staged.total_steps, staged.resume_step)
     work.mark_staged(staged)
     return _first_report(work, output, staged, notices, resume_notices)
+
+
+def _fetch_inputs(work: WorkDir, found: lock.OutputState) -> Inputs:
+    """Fetches the job's files, as the run that it may resume had them."""
+    spec = work.job.spec
+    pinned_run = lock.pinned_run(found, spec, work.placement) or origin_run(spec)
+    digests = [pinned_run.data_digest] if pinned_run else []
+    newest = found.newest.provenance if found.newest else None
+    # `overwrite` pins nothing, but must not discard a run of release 0.1.0, which records no `train_files`, or an
+    # unfinished one, only because the same folder now means other files.
+    if newest and newest.settings == identity.settings(spec) and (newest.train_files is None or not found.final):
+        digests.append(newest.data_digest)
+    return fetch_inputs(spec, work.inputs, pinned_run.data_revisions if pinned_run else None, digests)
 
 
 def _await_credentials(output: Output) -> None:

@@ -7,11 +7,15 @@ from collections.abc import Mapping, Sequence
 from glob import escape
 from pathlib import Path
 
-from huggingface_hub import list_repo_files, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_pod.process import log
 from tunelet_sidecar.storage import HUB_SCHEME
 from tunelet_sidecar.storage.globs import has_wildcard
 
@@ -80,16 +84,15 @@ def data_path(uri: str, suffixes: Sequence[str], absent: Reason, commits: dict[s
 
 
 def file_names(uri: str, commits: Mapping[str, str]) -> list[str]:
-    """Lists all files below a folder that `data_path` has pinned. It lists none if only the cache can be reached."""
+    """Lists all files below a folder that `data_path` has fetched, also those that it left out. It sends no request."""
     repo, revision, path = _split(uri)
     try:
-        names = list_repo_files(
+        files = get_cached_repo_tree(
             repo.removeprefix("datasets/"),
             repo_type="dataset" if repo.startswith("datasets/") else "model",
             revision=commits[f"{repo}@{revision}"],
         )
-    except Exception as error:  # The names are only for notices, and the errors are those of the Hub's HTTP client.
-        log.warning("Cannot list %s, so no notice names the files that are skipped: %s", uri, type(error).__name__)
+    except CachedRepoTreeNotFoundError:  # The Hub is out of reach, and an older library has filled the cache.
         return []
     prefix = f"{path}/" if path else ""
-    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    return [file.path.removeprefix(prefix) for file in files if file.path.startswith(prefix)]
