@@ -36,6 +36,12 @@ FILES = {
     "extra/multi_turn_chat.jsonl": (10, {}),
     "extra/demo-dataset.parquet": (6, {}),
 }
+UNUSED_COLUMNS = {
+    "sharegpt/dummy_conversation.json": "'id'",
+    "messages/drone_training.jsonl": "'parallel_tool_calls'",
+    "extra/multi_turn_chat.jsonl": "'group', 'dataset', 'metadata'",
+    "extra/demo-dataset.parquet": "'meta'",
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +63,9 @@ def test_a_published_file_trains_as_it_is(model, name, tmp_path):
     work = gang.staged(tmp_path, model, real_data(name), data={"columns": columns}, training=training)
     assert work.staged.data.rows == rows
     assert work.staged.data.dropped == dropped
-    assert bool(work.report().notices) == name.endswith(".parquet")  # Of its column `meta`.
+    unused = [notice.partition(": ")[2] for notice in work.report().notices or () if "are not used" in notice]
+    assert unused == ([UNUSED_COLUMNS[name]] if name in UNUSED_COLUMNS else [])
+    assert bool(work.report().notices) == (name in UNUSED_COLUMNS)
     gang.launch(work)
     (step,) = results.metrics(work.placement.work_dir)
     assert step["gradNorm"] > 0
