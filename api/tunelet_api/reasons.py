@@ -125,6 +125,7 @@ class Reason(StrEnum):
     CRASHED = "Crashed", Retry.COUNTED, "The log has the details."
     INTERRUPTED = "Interrupted", Retry.FREE, "The job resumes from its last checkpoint."
     SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job resumes from its last checkpoint."
+    CHECKPOINT_SKIPPED = "CheckpointSkipped", Retry.FREE, "The next attempt resumes from the previous checkpoint."
     PODS_NOT_READY = (
         "PodsNotReady",
         Retry.FREE,

@@ -165,6 +165,8 @@ class Claim(Record):
     """The checkpoints of `resumeFrom` are being copied in, and none counts before all are."""
     logs_intents: bool = False
     """False while the output may hold what a release without the intent log left unfinished."""
+    found_damage: bool | None = None
+    """This gang has read a damaged checkpoint, so the next one verifies a whole checkpoint before it resumes."""
     provenance: Provenance
 
 

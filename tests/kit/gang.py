@@ -20,6 +20,7 @@ from tunelet_api.spec import FineTuneJob
 from tunelet_pod.environment import merges_quantized
 from tunelet_pod.process import needs_bitsandbytes
 from tunelet_pod.workdir import WorkDir, write
+from tunelet_sidecar.sidecar.range_server import RangeServer
 
 # 23 rows in batches of 11 end an epoch with 1, which leaves every rank but one without an example.
 TRAINING = {
@@ -91,7 +92,8 @@ def _torchrun(pod_placement, before):
 def launch(work, before=None):
     """Trains in a staged work directory, and raises the job's failure. `before` is called in each worker."""
     bitsandbytes = needs_bitsandbytes(work.job.spec, work.staged.model_dir)
-    code = programs.call("trainer", bitsandbytes, _torchrun, work.placement, before, node=work.placement.node)
+    with RangeServer(work):
+        code = programs.call("trainer", bitsandbytes, _torchrun, work.placement, before, node=work.placement.node)
     failure = work.first_failure()
     if failure:
         raise JobError(Reason(failure.reason), failure.message)
@@ -102,11 +104,14 @@ def _publish(placements):
     from tunelet_sidecar.output.folders import Output
     from tunelet_sidecar.sidecar.publish import Publisher
     from tunelet_sidecar.sidecar.upload import upload_checkpoint
+    from tunelet_sidecar.stage.model_files import stage_model
     from tunelet_sidecar.storage import open_store
 
     pods = [WorkDir(pod_placement) for pod_placement in placements]
     spec = pods[0].job.spec
     output = Output(open_store(spec.output.uri, spec.storage))
+    if pods[0].reads_model_by_range():
+        stage_model(pods[0], pods[0].staged.provenance.model_revision)
     publisher = Publisher(pods[0], output)
     for step in pods[0].waiting_checkpoints():
         for work in pods:
@@ -115,18 +120,29 @@ def _publish(placements):
             pass
 
 
-def run(folder, model, data, /, before=None, **sections):
-    """Stages, trains and publishes a job. Returns the last report of pod 0."""
-    pods = work_dirs(folder, model, data, {"checkpoint": {"export": "final"}, "training": TRAINING} | sections)
-    in_sidecar = partial(programs.call, "sidecar", merges_quantized(pods[0].job.spec))
+def _in_sidecar(pods, function, *arguments):
+    return programs.call("sidecar", merges_quantized(pods[0].job.spec), function, *arguments)
+
+
+def stage_and_launch(pods, before=None):
     for work in pods:
-        in_sidecar(_stage, work.placement)
+        _in_sidecar(pods, _stage, work.placement)
     with ThreadPoolExecutor() as threads:
         others = [threads.submit(launch, work, before) for work in pods[1:]]
         launch(pods[0], before)
         for other in others:
             other.result()
-    in_sidecar(_publish, [work.placement for work in pods])
+
+
+def publish(pods):
+    _in_sidecar(pods, _publish, [work.placement for work in pods])
+
+
+def run(folder, model, data, /, before=None, **sections):
+    """Stages, trains and publishes a job. Returns the last report of pod 0."""
+    pods = work_dirs(folder, model, data, {"checkpoint": {"export": "final"}, "training": TRAINING} | sections)
+    stage_and_launch(pods, before)
+    publish(pods)
     report = pods[0].report()
     for work in pods:
         shutil.rmtree(work.placement.work_dir)

@@ -51,9 +51,8 @@ def assert_complete(folder):
     """Asserts that a folder holds exactly the files of its manifest.json, with their checksums."""
     files = json.loads((folder / "manifest.json").read_text())["files"]
     contents = {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "manifest.json"}
-    assert files == {
-        name: {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-        for name, content in contents.items()
+    assert {name: (file["size"], file["sha256"]) for name, file in files.items()} == {
+        name: (len(content), hashlib.sha256(content).hexdigest()) for name, content in contents.items()
     }
 
 

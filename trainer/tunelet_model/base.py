@@ -1,5 +1,6 @@
 """The base model: loaded whole by transformers, or built on the meta device to be loaded one layer at a time."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,8 +16,10 @@ from tunelet_model.architecture import auto_class, from_pretrained, load_config,
 from tunelet_model.attention import set_attention
 from tunelet_model.compat.deepspeed import unpartitioned_shape
 from tunelet_model.compat.transformers import kept_in_float32
-from tunelet_model.dequantization import check_quantization, forget_quantization, is_dequantized
-from tunelet_model.weights import StoredWeights, missing_weights
+from tunelet_model.dequantization import check_quantization, forget_quantization, is_dequantized, packed_bits
+from tunelet_model.range_reader import ALONE, Readers
+from tunelet_model.weights import StoredWeights, missing_weights, read_state_dict
+from tunelet_pod.mounts import is_mounted
 
 
 def compute_dtype(spec: Spec, device: torch.device) -> torch.dtype:
@@ -84,26 +87,33 @@ def trainable_meta_model(model_dir: Path, spec: Spec, dtype: torch.dtype = torch
     return model
 
 
-def load_base(model_dir: Path, spec: Spec, device: torch.device) -> tuple[PreTrainedModel, StoredWeights | None]:
+def load_base(
+    model_dir: Path, spec: Spec, device: torch.device, readers: Readers = ALONE
+) -> tuple[PreTrainedModel, StoredWeights | None]:
     """Returns the model on the meta device, and the weights that `LayerwiseLoader` will load into it.
 
-    Where every rank holds the weights just as they are stored, it returns the loaded model and None instead.
+    Where every rank holds the weights just as they are on its disk, or packed by bitsandbytes, transformers loads them.
+    It then returns the loaded model and None. All of `readers` call it together.
     """
     dtype = torch.float32 if spec.method == "full" else compute_dtype(spec, device)
     model = trainable_meta_model(model_dir, spec, dtype)
-    if spec.loads_by_layer or is_dequantized(model):
-        return model, StoredWeights(model_dir, model, spec.model.uri)
+    by_range = is_mounted(model_dir)
+    if spec.loads_by_layer or is_dequantized(model) or (by_range and not packed_bits(model)):
+        return model, StoredWeights(model_dir, model, spec.model.uri, readers)
     dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
     try:
-        model, info = from_pretrained(
-            model_dir,
+        load = partial(from_pretrained, model_dir)
+        if by_range:
+            state_dict = read_state_dict(model_dir, readers, device)
+            load = partial(type(model).from_pretrained, None, config=load_config(model_dir), state_dict=state_dict)
+        model, info = load(
             dtype=dtype,
             device_map={"": device},
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    except (ImportError, OSError, ValueError, SafetensorError) as error:
+    except (ImportError, KeyError, OSError, ValueError, SafetensorError) as error:
         raise _unloadable(spec, error) from error
     # transformers initializes these randomly and only warns.
     missing = [*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])]

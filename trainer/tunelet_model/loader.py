@@ -3,7 +3,8 @@
 A strategy shards each layer before the next is read, so no rank ever needs to hold the whole model.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from tunelet_model.base import layers_of
 from tunelet_model.compat.peft import DORA_MAGNITUDE, unwrapped_name
 from tunelet_model.initialization import initial_magnitude, initial_value
 from tunelet_model.quantization import quantizable, quantize_block
+from tunelet_model.range_reader import ALONE, Readers
 from tunelet_model.train_model import TrainModel
 from tunelet_model.weights import StoredWeights
 from tunelet_pod import heartbeat
@@ -21,9 +23,17 @@ class LayerwiseLoader:
     """Loads the base model's weights, quantizes them if the job says so, and initializes the new parameters."""
 
     def __init__(
-        self, train_model: TrainModel, weights: StoredWeights | None, initial_weights: Mapping[str, Tensor]
+        self,
+        train_model: TrainModel,
+        weights: StoredWeights | None,
+        initial_weights: Mapping[str, Tensor],
+        same_experts: Readers = ALONE,
     ) -> None:
-        """Without `weights`, the base model is loaded already. `initial_weights` are those of `initFrom`, by name."""
+        """Without `weights`, the base model is loaded already. `initial_weights` are those of `initFrom`, by name.
+
+        `same_experts` are the ranks that hold the same experts as this one, under expert parallelism.
+        """
+        self._same_experts = same_experts
         self.train_model = train_model
         self._weights = weights
         self._initial_weights = initial_weights
@@ -37,18 +47,46 @@ class LayerwiseLoader:
         to_quantize = quantizable(train_model.model) if quantization else set()
         blocks = {f"{path}.": layer for path, layer in layers_of(train_model).items()}
         blocks[""] = train_model
-        for prefix, block in blocks.items():
-            paths = [path for path in pending if path.startswith(prefix)]
-            for path in paths:
-                if DORA_MAGNITUDE not in path:
-                    self._materialize(path, pending.pop(path))
-            if quantization:
-                quantize_block(block, to_quantize, quantization, train_model.dtype)
-            for path in paths:
-                if DORA_MAGNITUDE in path:  # It is computed from the quantized weight.
-                    self._materialize(path, pending.pop(path))
-            heartbeat.send()
-            yield block
+        unassigned = list(pending)
+        paths_of = {}
+        for prefix in blocks:
+            paths_of[prefix] = [path for path in unassigned if path.startswith(prefix)]
+            unassigned = [path for path in unassigned if not path.startswith(prefix)]
+        with self._reading_ahead(path for paths in paths_of.values() for path in paths):
+            for prefix, block in blocks.items():
+                for path in paths_of[prefix]:
+                    if DORA_MAGNITUDE not in path:
+                        self._materialize(path, pending.pop(path))
+                if quantization:
+                    quantize_block(block, to_quantize, quantization, train_model.dtype)
+                for path in paths_of[prefix]:
+                    if DORA_MAGNITUDE in path:  # It is computed from the quantized weight.
+                        self._materialize(path, pending.pop(path))
+                heartbeat.send()
+                yield block
+
+    def _stored_name(self, path: str) -> str | None:
+        """Returns the base model's weight that the tensor at `path` starts as, if it starts as one."""
+        name = unwrapped_name(path.removeprefix("model."))
+        is_initialized = self._trainable_names.get(path) in self._initial_weights or DORA_MAGNITUDE in path
+        if is_initialized or self._weights is None or name not in self._weights:
+            return None
+        return name
+
+    def _reading_ahead(self, paths: Iterable[str]) -> AbstractContextManager[None]:
+        if self._weights is None:
+            return nullcontext()
+        reads = []
+        for path in paths:
+            name = self._stored_name(path)
+            if name:
+                reads.append((name, self.train_model.locations[path].local_slice))
+        return self._weights.reading_ahead(reads, self._same_experts)
+
+    @property
+    def fetches_weights(self) -> bool:
+        """Whether the weights are read by range, so that `read_again` would fetch them again."""
+        return self._weights is not None and not self._weights.is_in_place
 
     def load_all(self) -> None:
         """Materializes the whole model, for a caller that shards nothing."""
@@ -64,12 +102,12 @@ class LayerwiseLoader:
         train_model = self.train_model
         name = self._trainable_names.get(path)
         experts = train_model.locations[path].local_slice
-        stored_name = unwrapped_name(path.removeprefix("model."))
+        stored_name = self._stored_name(path)
         if name and name in self._initial_weights:
             return self._initial_weights[name][experts].clone()
         if DORA_MAGNITUDE in path:
             return initial_magnitude(train_model.get_submodule(path.partition(DORA_MAGNITUDE)[0]))
-        if self._weights is not None and stored_name in self._weights:
+        if self._weights is not None and stored_name:
             return self._weights.read(stored_name, tensor.dtype, experts)
         if name and tensor.is_meta:
             full = initial_value(name, train_model.trainable[name].shape, train_model.spec.training.seed)

@@ -2,12 +2,15 @@
 
 On disk they may have other names, or be split into a tensor for each expert. transformers knows those conversions, but
 applies them only to a whole model. Quantized weights are dequantized first, one matrix at a time.
+
+Files on disk are read in place. Mounted ones are read by range, ahead of their use, and by the ranks together.
 """
 
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,9 @@ from tunelet_api.stored import inside_folder
 from tunelet_model.compat.transformers import match_stored_keys, optional_weight_patterns
 from tunelet_model.dequantization import stored_format, unsupported_variant
 from tunelet_model.quantized_formats import UnsupportedFormatError
+from tunelet_model.range_reader import ALONE, RangeReader, Readers
+from tunelet_model.ranged_safetensors import open_ranged
+from tunelet_pod.mounts import ByteRange, files_in, is_mounted
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -41,13 +47,18 @@ def missing_weights(model_name: str, names: Collection[str]) -> JobError:
 class StoredWeights:
     """A model's safetensors files. A key is a tensor's name in a file, and a name is a weight's in the model."""
 
-    def __init__(self, folder: Path, model: PreTrainedModel, model_name: str) -> None:
-        """Raises a `JobError` if a weight is missing. `model` is on the meta device, and has no adapter yet."""
+    def __init__(self, folder: Path, model: PreTrainedModel, model_name: str, readers: Readers = ALONE) -> None:
+        """Raises a `JobError` if a weight is missing. `model` is on the meta device, and has no adapter yet.
+
+        All of `readers` create theirs together.
+        """
+        self._readers = readers
+        self._reader = RangeReader(files_in(folder)) if is_mounted(folder) else None
         self._model = model
         self._model_name = model_name
         self._format = stored_format(model, model_name)
         try:
-            self._files = _open_files(folder)
+            self._files = _files_by_key(folder, self._reader)
         except (OSError, KeyError, ValueError, SafetensorError) as error:
             raise JobError(Reason.MODEL_INVALID, f"{model_name} does not load: {error}") from error
         state = model.state_dict(keep_vars=True)
@@ -97,7 +108,9 @@ class StoredWeights:
             if name not in self or tied_to not in self:
                 continue
             dtype = state[name].dtype
-            if self._digest(name, dtype) != self._digest(tied_to, dtype):
+            with self.reading_ahead([(name, _ALL), (tied_to, _ALL)]):
+                differ = self._digest(name, dtype) != self._digest(tied_to, dtype)
+            if differ:
                 owner, _, attribute = name.rpartition(".")
                 state[name] = torch.nn.Parameter(torch.empty_like(state[name]))
                 setattr(self._model.get_submodule(owner), attribute, state[name])
@@ -135,8 +148,61 @@ class StoredWeights:
             return None
         return source.keys[None][0]
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the files are on disk, where reading a weight again fetches nothing."""
+        return self._reader is None
+
+    @contextmanager
+    def reading_ahead(self, reads: Iterable[tuple[str, slice]], same_experts: Readers = ALONE) -> Iterator[None]:
+        """Fetches ahead for the `with` block, which calls `read` with these names and experts, in this order.
+
+        All ranks enter it together. `same_experts` are those that read the same slices as this one.
+        """
+        if self._reader is None:
+            yield
+            return
+        shared: list[ByteRange] = []
+        of_experts: list[ByteRange] = []
+        for name, experts in reads:
+            ranges = self._ranges(name, experts)
+            is_shared = experts == _ALL or ranges == self._ranges(name, _ALL)
+            (shared if is_shared else of_experts).extend(ranges)
+        with self._reader.reading_ahead(shared, self._readers), self._reader.reading_ahead(of_experts, same_experts):
+            yield
+
+    def _ranges(self, name: str, experts: slice) -> list[ByteRange]:
+        """Returns the bytes that `read` asks for. A quantized matrix is read whole, with all its blocks' scales."""
+        source = self._sources[name]
+        if not source.converter:
+            return self._key_ranges(source.keys[None][0], experts)
+        wanted = experts if source.stacks_experts else _ALL
+        keys = [key for keys in source.keys.values() for key in keys[wanted]]
+        return [byte_range for key in keys for byte_range in self._key_ranges(key, _ALL)]
+
+    def _key_ranges(self, key: str, experts: slice) -> list[ByteRange]:
+        slices = [(key, experts)]
+        if key in self._quantized:
+            parts = list(self._quantized[key].values())
+            shape = self._stored_shape(parts[0])
+            matrices: Iterable[int | None] = range(shape[0])[experts] if len(shape) > 2 else [None]
+            slices = [(part, self._part_slice(part, expert)) for expert in matrices for part in parts]
+        return [self._files[part].get_slice(part).byte_range(first_dim) for part, first_dim in slices]
+
+    def _part_slice(self, part_key: str, expert: int | None) -> slice:
+        """Returns what one matrix needs of a part of a quantized weight. A stack may have one scale for all."""
+        if expert is None or self._stored_shape(part_key) in ([], [1]):
+            return _ALL
+        return slice(expert, expert + 1)
+
     def read(self, name: str, dtype: torch.dtype, experts: slice = _ALL) -> Tensor:
         """Returns a weight on the CPU, or the slice `experts` of its first dimension without reading the rest."""
+        with ExitStack() as stack:
+            if self._reader and not self._reader.is_reading_ahead:
+                stack.enter_context(self._reader.reading_ahead(self._ranges(name, experts), ALONE))
+            return self._read(name, dtype, experts)
+
+    def _read(self, name: str, dtype: torch.dtype, experts: slice) -> Tensor:
         source = self._sources[name]
         shape = self._shapes[name]
         if not source.converter:
@@ -204,11 +270,9 @@ class StoredWeights:
     def _dequantize_matrix(self, key: str, expert: int | None) -> Tensor:
         parts = {}
         for role, part_key in self._quantized[key].items():
-            file = self._files[part_key]
-            if expert is None or self._stored_shape(part_key) in ([], [1]):  # A stack may have one scale for all.
-                parts[role] = read_slice(file, part_key, _ALL)
-            else:
-                parts[role] = read_slice(file, part_key, slice(expert, expert + 1))[0]
+            first_dim = self._part_slice(part_key, expert)
+            part = read_slice(self._files[part_key], part_key, first_dim)
+            parts[role] = part if first_dim == _ALL else part[0]
         try:
             return self._format.dequantize(key, parts)
         except UnsupportedFormatError as error:
@@ -226,10 +290,23 @@ def read_slice(file: Any, key: str, first_dim: slice) -> Tensor:
     return tensor
 
 
-def _open_files(folder: Path) -> dict[str, Any]:
+def read_state_dict(folder: Path, readers: Readers, device: torch.device) -> dict[str, Tensor]:
+    """Returns all tensors of a mounted model as they are stored, on `device`. All of `readers` call it together."""
+    reader = RangeReader(files_in(folder))
+    files = _files_by_key(folder, reader)
+    with reader.reading_ahead([file.get_slice(key).byte_range(_ALL) for key, file in files.items()], readers):
+        return {key: file.get_tensor(key).to(device) for key, file in files.items()}
+
+
+def _files_by_key(folder: Path, reader: RangeReader | None) -> dict[str, Any]:
     """Returns the open file of each key. With mmap, every page read would count as used memory."""
-    names = {_SINGLE_FILE}
-    if not (folder / _SINGLE_FILE).exists():
-        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    files: list[Any] = [safe_open(folder / inside_folder(name), "pt", backend="pread") for name in sorted(names)]
+    names = [_SINGLE_FILE]
+    if _SINGLE_FILE not in files_in(folder):
+        weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        names = sorted(map(inside_folder, set(weight_map.values())))
+    files: list[Any]
+    if reader:
+        files = open_ranged(reader, names)
+    else:
+        files = [safe_open(folder / name, "pt", backend="pread") for name in names]
     return {key: file for file in files for key in file.offset_keys()}

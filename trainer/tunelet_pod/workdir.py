@@ -97,6 +97,7 @@ class WorkDir:
         # Written by the sidecar, after a first version by stage.
         self.storage_file = root / "storage.json"
         self.scratch = root / "scratch"
+        self.ranges_socket = root / "ranges.sock"
         # Written by any process that fails.
         self.failures = root / "failures"
         self._spare_failure = self.failures / "spare"
@@ -143,6 +144,14 @@ class WorkDir:
     def has_initial_weights(self) -> bool:
         """Whether `initFrom` provides the initial values of some trainable parameters."""
         return self.initial_weights.exists()
+
+    def reads_model_by_range(self) -> bool:
+        """Whether the model's weights stay in their store, and the sidecar reads them for the trainer."""
+        return not any(self.staged.model_dir.glob("*.safetensors"))
+
+    def reads_checkpoint_by_range(self) -> bool:
+        """Whether the job resumes from a checkpoint whose shards `stage` has left in the output."""
+        return self.staged.resume_step > 0 and not any(self.resume.glob("*.distcp"))
 
     def resumed_metrics(self, resume_step: int) -> list[StepMetrics]:
         """Returns the metrics of steps 1 to `resume_step`, from the checkpoint that `stage` downloaded."""

@@ -15,7 +15,6 @@ from torch import Tensor
 from tunelet_api.stored import METRICS
 from tunelet_model.checkpoint.writer import ShardWriter, copy_to_host
 from tunelet_model.compat.torch import copy_tensors
-from tunelet_model.fingerprint import fingerprint
 from tunelet_pod import heartbeat
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
@@ -43,7 +42,7 @@ class Checkpointer:
         self._train_model = train_step.train_model
         self._base_fingerprint = None
         if world.rank == 0 and work.job.spec.method == "lora":
-            self._base_fingerprint = fingerprint(work.staged.model_dir)
+            self._base_fingerprint = work.staged.provenance.model_fingerprint
         self._state = train_step.state()
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._plan = self._thread.submit(self._make_plan)

@@ -13,6 +13,7 @@ from tunelet_model.checkpoint import reader
 from tunelet_model.checkpoint.flat_shard import FlatShard
 from tunelet_model.initialization import seed_from
 from tunelet_pod import heartbeat
+from tunelet_pod.range_socket import mount_from_sidecar
 from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.batch import MicroBatch, collate
 from tunelet_trainer.forward import score_tokens
@@ -57,6 +58,7 @@ class TrainStep:
         self._world = world
         self._seed = work.job.spec.training.seed
         self.objective = objective_for(work.job.spec)
+        mount_from_sidecar(work)
         self.train_model, self._strategy = parallelize(work, world)
         self._recovery = Recovery(world, self._strategy)
         self.kernels = probe_kernels(self.train_model, partial(self._dry_step, None), world.any_rank)
@@ -76,7 +78,7 @@ class TrainStep:
             raise JobError(Reason.INTERRUPTED, "The pods were about to start from different steps")
         if step:
             heartbeat.send()
-            reader.load(self._strategy.state(), work.resume)
+            reader.load(self._strategy.state(), work.resume, world.readers(world.checkpoint_group))
             world.barrier()
             if world.is_local_rank_zero:  # The next checkpoint needs the disk space.
                 for shard_file in work.resume.glob("*.distcp"):

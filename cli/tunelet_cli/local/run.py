@@ -145,6 +145,8 @@ def run_job(job: FineTuneJob, directory: Path, cpu: bool = False) -> int:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
         signal.signal(signal.SIGHUP, lambda _number, _frame: _on_hangup(signals))
     report, failure = _attempt(job, directory, cpu, signals, console)
+    if failure and failure.reason == Reason.CHECKPOINT_SKIPPED and not signals:
+        report, failure = _attempt(job, directory, cpu, signals, console)
     if report.artifact:
         print(printable(report.artifact.uri))
         return 0

@@ -85,13 +85,14 @@ def _containers(spec: Spec, config: Config, placement: list[Object]) -> Object:
     stage = _container("stage", config, placement)
     stage["env"].append({"name": "HF_HUB_CACHE", "value": f"{_WORK_DIR}/huggingface"})
     stage["env"].append({"name": "HF_HUB_DISABLE_PROGRESS_BARS", "value": "1"})
-    token = spec.model.token_secret
-    if token:
-        stage["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.plain()}})
 
     sidecar = _container("sidecar", config, placement)
     sidecar["env"].append({"name": "OMP_NUM_THREADS", "value": "1"})
     sidecar |= {"restartPolicy": "Always", "ports": [{"name": "status", "containerPort": STATUS_PORT}]}
+    token = spec.model.token_secret
+    if token:
+        for container in (stage, sidecar):
+            container["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.plain()}})
     if spec.storage.secret_name:
         for container in (stage, sidecar):
             container["envFrom"] = [{"secretRef": {"name": spec.storage.secret_name}}]

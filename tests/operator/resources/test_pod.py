@@ -32,7 +32,7 @@ def test_every_container_receives_its_whole_placement():
 def test_the_trainer_gets_no_credentials():
     pod, containers = pod_of(storage={"secretName": "keys"}, model={"tokenSecret": {"name": "hub", "key": "token"}})
     secrets = {name: re.findall('"(keys|hub)"', json.dumps(container)) for name, container in containers.items()}
-    assert secrets == {"stage": ["hub", "keys"], "sidecar": ["keys"], "trainer": []}
+    assert secrets == {"stage": ["hub", "keys"], "sidecar": ["hub", "keys"], "trainer": []}
     assert pod["spec"]["automountServiceAccountToken"] is False
 
 

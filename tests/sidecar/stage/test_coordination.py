@@ -5,7 +5,7 @@ from tunelet_api.reasons import JobError
 from tunelet_api.stored import Manifest
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage import prepare, program
-from tunelet_sidecar.stage.model_files import fetch_model
+from tunelet_sidecar.stage.model_files import stage_model
 from tunelet_sidecar.storage import open_store
 
 
@@ -17,11 +17,11 @@ def test_a_result_that_appears_during_the_download_is_not_deleted(tiny_model, ti
     provenance = work.staged.provenance
     output.store.delete("claim.json")
 
-    def fetch_while_another_job_finishes(*arguments, weights):
+    def fetch_while_another_job_finishes(*arguments):
         output.commit("final", Manifest(step=1, files={}, provenance=provenance))
-        return fetch_model(*arguments, weights)
+        return stage_model(*arguments)
 
-    monkeypatch.setattr(prepare, "fetch_model", fetch_while_another_job_finishes)
+    monkeypatch.setattr(prepare, "stage_model", fetch_while_another_job_finishes)
     with pytest.raises(JobError, match="Another job wrote"):
         program.stage(work)
     assert output.artifact()

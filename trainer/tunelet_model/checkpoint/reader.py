@@ -4,40 +4,39 @@ It has no frozen weight, and of the buffers only those that an export holds. The
 position in the data and in the schedule, is the folder's name.
 """
 
+import io
 import pickle
-import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from enum import EnumType
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict_loader
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import inside_folder
+from tunelet_model.checkpoint.exchange import exchange
 from tunelet_model.checkpoint.flat_shard import FlatShard
 from tunelet_model.compat.torch import CHECKPOINT_INDEX_GLOBALS
+from tunelet_model.range_reader import ALONE, Readers
 from tunelet_model.text_only_names import text_only_name
+from tunelet_pod.mounts import ByteRange, RangeFiles, files_in, is_mounted, read_ahead
 
 INDEX = ".metadata"
 PARAMETERS = "parameters"
 BUFFERS = "buffers"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+_REQUESTS_TO_DISK = 2
+_REQUESTS_TO_STORE = 16
+
+_Plan = dict[ByteRange, list[ReadItem]]
+"""The stored chunks to read, each with the parts of it that are copied."""
 
 
 def key(section: str, name: str) -> str:
@@ -60,24 +59,18 @@ class _RestrictedUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(FileSystemReader):
+def _read_index(folder: Path) -> Metadata:
     """Accepts only tensors. torch's reader unpickles the index, and every other entry, without restriction."""
-
-    def read_metadata(self, *_args: Any, **_options: Any) -> Metadata:
-        return self.index
-
-    @cached_property
-    def index(self) -> Metadata:
-        try:
-            with (Path(self.path) / INDEX).open("rb") as file:
-                metadata: Metadata = _RestrictedUnpickler(file).load()
-            if not all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
-                raise ValueError("it holds more than tensors")
-            for file_range in metadata.storage_data.values():
-                inside_folder(file_range.relative_path)
-        except Exception as error:  # A damaged pickle raises nearly anything.
-            raise JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint's index is refused: {error}") from error
-        return metadata
+    try:
+        with (folder / INDEX).open("rb") as file:
+            index: Metadata = _RestrictedUnpickler(file).load()
+        if not all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
+            raise ValueError("it holds more than tensors")
+        for file_range in index.storage_data.values():
+            inside_folder(file_range.relative_path)
+    except Exception as error:  # A damaged pickle raises nearly anything.
+        raise JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint's index is refused: {error}") from error
+    return index
 
 
 def chunk_metadata(shard: FlatShard) -> list[ChunkStorageMetadata]:
@@ -85,68 +78,93 @@ def chunk_metadata(shard: FlatShard) -> list[ChunkStorageMetadata]:
     return [ChunkStorageMetadata(torch.Size(offsets), chunk.shape) for offsets, chunk in shard.chunks.items()]
 
 
-class _FlatShardPlanner(DefaultLoadPlanner):
-    """Plans to load a state dict whose values are `FlatShard`s."""
-
-    def set_up_planner(self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False) -> None:
-        """Keeps the state dict as it is. torch's planner would drop the values that are not tensors."""
-        self.state_dict = dict(state_dict)
-        self.metadata = metadata
-
-    def create_local_plan(self) -> LoadPlan:
-        assert self.metadata
-        items = []
-        for name, shard in self.state_dict.items():
-            entry = self.metadata.state_dict_metadata.get(name)
-            if not isinstance(entry, TensorStorageMetadata) or entry.size != shard.shape:
-                raise ValueError(f"it has no {name} of the shape {list(shard.shape)}")
-            items += create_read_items_for_chunk_list(name, entry, chunk_metadata(shard))
-        return LoadPlan(items)
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        chunk: Tensor = self.state_dict[index.fqn].chunks[index.offset]
-        return chunk
+def _misfit(cause: object) -> JobError:
+    return JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint does not fit this job: {cause}")
 
 
-def _load(state: dict[str, FlatShard], reader: _Reader) -> None:
-    reader.read_metadata()  # torch's load would swallow the reason for a refusal.
-    try:
-        state_dict_loader.load(state, storage_reader=reader, planner=_FlatShardPlanner(), no_dist=True)
-    except CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        raise JobError(Reason.CHECKPOINT_INVALID, f"The checkpoint does not fit this job: {cause}") from error
+def _plan(state: Mapping[str, FlatShard], index: Metadata, files: RangeFiles) -> _Plan:
+    plan: _Plan = defaultdict(list)
+    for name, shard in state.items():
+        entry = index.state_dict_metadata.get(name)
+        if not isinstance(entry, TensorStorageMetadata) or entry.size != shard.shape:
+            raise _misfit(f"it has no {name} of the shape {list(shard.shape)}")
+        for item in create_read_items_for_chunk_list(name, entry, chunk_metadata(shard)):
+            stored_at = index.storage_data.get(item.storage_index)
+            file = files.get(stored_at.relative_path) if stored_at else None
+            if not file or not 0 <= stored_at.offset < stored_at.offset + stored_at.length <= file.size:
+                raise _misfit(f"its files lack a part of {name}")
+            plan[ByteRange(stored_at.relative_path, stored_at.offset, stored_at.length)].append(item)
+    return plan
 
 
-def _stored_keys(reader: _Reader) -> dict[str, str]:
+def _region(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
+    for dim, (offset, length) in enumerate(zip(offsets, lengths, strict=True)):
+        tensor = tensor.narrow(dim, offset, length)
+    return tensor
+
+
+def _copy_chunks(
+    contents: Iterable[tuple[ByteRange, bytes | bytearray]], plan: _Plan, state: Mapping[str, FlatShard]
+) -> None:
+    """Copies stored chunks, which may come in any order, into the shards that overlap them."""
+    for byte_range, content in contents:
+        items = plan[byte_range]
+        try:
+            chunk = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            parts = [_region(chunk, item.storage_offsets, item.lengths) for item in items]
+        except Exception as error:  # As above.
+            raise _misfit(error) from error
+        for item, part in zip(items, parts, strict=True):
+            target = state[item.dest_index.fqn].chunks[tuple(item.dest_index.offset or ())]
+            _region(target, item.dest_offsets, item.lengths).copy_(part)
+
+
+def _load_alone(state: Mapping[str, FlatShard], index: Metadata, files: RangeFiles, requests: int) -> None:
+    plan = _plan(state, index, files)
+    ranges = sorted(plan)
+    _copy_chunks(zip(ranges, read_ahead(files, ranges, requests), strict=True), plan, state)
+
+
+def _stored_keys(index: Metadata) -> dict[str, str]:
     """Returns each tensor's key in the checkpoint, by the key that it would be saved under today.
 
     With `bias: all`, release 0.1.0 saved the bias of one of `modulesToSave` under peft's inner name, beside the
     unused original.
     """
-    keys = (stored for stored in reader.index.state_dict_metadata if ".original_module." not in stored)
+    keys = (stored for stored in index.state_dict_metadata if ".original_module." not in stored)
     return {stored.replace(".modules_to_save.", "."): stored for stored in keys}
 
 
-def load(state: dict[str, FlatShard], folder: Path) -> None:
-    """Loads a checkpoint into the shards of `state`, whatever strategy and number of ranks saved it."""
-    reader = _Reader(folder)
-    stored = _stored_keys(reader)
+def load(state: dict[str, FlatShard], folder: Path, readers: Readers = ALONE) -> None:
+    """Loads a checkpoint into the shards of `state`, whatever strategy and number of ranks saved it.
+
+    All of `readers` call it together, and share the fetching of a checkpoint that is not on disk.
+    """
+    index = _read_index(folder)
+    stored = _stored_keys(index)
     by_stored_key = {}
     for name, shard in state.items():
         by_stored_key[stored.get(name) or stored.get(text_only_name(name), name)] = shard
-    _load(by_stored_key, reader)
+    files = {name: file for name, file in files_in(folder).items() if name.endswith(".distcp")}
+    if not is_mounted(folder):
+        _load_alone(by_stored_key, index, files, _REQUESTS_TO_DISK)
+        return
+    plan = _plan(by_stored_key, index, files)
+    _copy_chunks(exchange(files, list(plan), readers), plan, by_stored_key)
 
 
 class StoredTensors:
     """Reads the parameters and buffers of a checkpoint one at a time, unsharded."""
 
     def __init__(self, folder: Path) -> None:
-        self._reader = _Reader(folder)
-        index = self._reader.index
+        index = _read_index(folder)
+        self._index = index
+        self._files = files_in(folder)
+        self._requests = _REQUESTS_TO_STORE if is_mounted(folder) else _REQUESTS_TO_DISK
         self._entries: dict[str, Any] = index.state_dict_metadata
         self._keys = {
             current.partition("/")[2]: stored
-            for current, stored in _stored_keys(self._reader).items()
+            for current, stored in _stored_keys(index).items()
             if current.startswith((PARAMETERS, BUFFERS))
         }
         self.names = list(self._keys)
@@ -161,5 +179,5 @@ class StoredTensors:
         """Returns one of `names` in `dtype`, by default the dtype that it is stored in."""
         entry = self._entries[self._keys[name]]
         tensor = torch.empty(entry.size, dtype=dtype or entry.properties.dtype)
-        _load({self._keys[name]: FlatShard.whole(tensor)}, self._reader)
+        _load_alone({self._keys[name]: FlatShard.whole(tensor)}, self._index, self._files, self._requests)
         return tensor

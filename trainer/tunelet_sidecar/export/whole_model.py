@@ -11,13 +11,14 @@ from transformers import PreTrainedModel
 
 from tunelet_model.compat.transformers import sorted_naturally, to_published_layout
 from tunelet_model.weights import StoredWeights
+from tunelet_pod.mounts import is_mounted
 
 _PROCESSOR_FILES = "*processor_config.json"
 
 
 def has_weights(model_dir: Path) -> bool:
-    """Returns whether a model's weights were fetched, beside its configuration."""
-    return any(model_dir.glob("*.safetensors"))
+    """Returns whether a model's weights can be read, beside its configuration."""
+    return is_mounted(model_dir) or any(model_dir.glob("*.safetensors"))
 
 
 def to_hub_layout(

@@ -152,6 +152,15 @@ def check_held(output: Output, gang: str) -> None:
         raise JobError(Reason.OUTPUT_TAKEN_OVER, f"The job {lock.job} has taken over {output.store.uri()}")
 
 
+def report_damage(output: Output, gang: str) -> None:
+    """Notes in the output lock, if `gang` holds it, that the next attempt must look for a damaged checkpoint."""
+    stored = output.store.read(CLAIM)
+    lock = decode(stored.content, Claim, output.store.uri(CLAIM)) if stored else None
+    if stored and lock and lock.gang == gang and not lock.found_damage:
+        lock.found_damage = True
+        output.store.swap(CLAIM, encode(lock), stored.version)  # If it fails, another pod has been quicker.
+
+
 def release(output: Output, gang: str) -> None:
     """Deletes the output lock. Raises `JobError` unless `gang` holds it."""
     check_held(output, gang)

@@ -23,6 +23,7 @@ from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.prune import kept_steps
 from tunelet_sidecar.sidecar.publish import Publisher
+from tunelet_sidecar.sidecar.range_server import serve_ranges
 from tunelet_sidecar.sidecar.reporter import StorageReporter
 from tunelet_sidecar.sidecar.server import serve_status
 from tunelet_sidecar.sidecar.upload import upload_checkpoint
@@ -272,5 +273,6 @@ def main() -> None:
         stop.wait()
         tracking.close()
     else:
+        serve_ranges(work)
         Sidecar(work, stop).run()
     os._exit(0)  # Without waiting for a conversion, which the next attempt repeats.

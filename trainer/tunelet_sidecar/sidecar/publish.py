@@ -51,13 +51,14 @@ _SKIPS_ONE_EXPORT = (
 
 
 @contextmanager
-def _restart_if_damaged() -> Iterator[None]:
+def _restart_if_damaged(output: Output, gang: str) -> Iterator[None]:
     """Turns an invalid checkpoint into a retryable failure, so that the job resumes from an earlier one."""
     try:
         yield
     except JobError as error:
         if error.reason != Reason.CHECKPOINT_INVALID:
             raise
+        lock.report_damage(output, gang)
         raise JobError(Reason.CHECKPOINT_DAMAGED, str(error)) from None
 
 
@@ -137,10 +138,10 @@ class Publisher:
     def _publish_result(self, step: int) -> None:
         """Publishes the output formats and then `final/`, with the weights of `step` and the metrics of all steps."""
         last_step = self._staged.total_steps
-        with _restart_if_damaged():
+        with _restart_if_damaged(self._output, self._work.placement.gang):
             metrics = self._fetch_metrics(last_step)
         # A restart trains the last step again, but cannot bring an earlier best step back.
-        with _restart_if_damaged() if step == last_step else nullcontext():
+        with _restart_if_damaged(self._output, self._work.placement.gang) if step == last_step else nullcontext():
             export = self._export(step)
         self.publish_formats(export, step, metrics)
         self._output.abort_uploads(self._guard)
@@ -160,7 +161,7 @@ class Publisher:
         latest = kept_steps(checkpoints, 1)
         if not latest or not self._spec.evaluation.keep_best:
             return []
-        with _restart_if_damaged():
+        with _restart_if_damaged(self._output, self._work.placement.gang):
             return parse_metrics(self._fetch_metrics(latest[0]))
 
     @cached_property

@@ -15,7 +15,7 @@ from tunelet_sidecar.stage import ownership
 from tunelet_sidecar.stage.finished import find_result
 from tunelet_sidecar.stage.inputs import fetch_inputs
 from tunelet_sidecar.stage.prepare import prepare_run
-from tunelet_sidecar.stage.resuming import Origin, adopt, fetch_newest
+from tunelet_sidecar.stage.resuming import Origin, adopt, fetch_checkpoint, fetch_newest
 
 
 def _survey_again(work: WorkDir, output: Output, provenance: Provenance) -> tuple[lock.OutputState, bool]:
@@ -31,7 +31,7 @@ def _survey_again(work: WorkDir, output: Output, provenance: Provenance) -> tupl
 
 
 def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -> tuple[int, list[str]]:
-    """On pod 0, takes the output lock, downloads the checkpoint to resume from, and deletes everything after it.
+    """On pod 0, takes the output lock, chooses the checkpoint to resume from, and deletes everything after it.
 
     Returns that checkpoint's step, or 0, and notices. The lock is written twice. The first write fences the previous
     holder, or a checkpoint that it stored while the step is being chosen would be deleted. The second names the step,
@@ -40,7 +40,7 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
     spec = work.job.spec
     provenance = staged.provenance
     origin_checkpoints = origin.fetch(spec, staged.total_steps, work.resume) if origin else {}
-    check_base(work.resume, staged.model_dir, spec.model.uri)
+    check_base(work.resume, staged.model_dir, spec.model.uri, provenance.model_fingerprint)
 
     before_lock, resumes = _survey_again(work, output, provenance)
     ownership.refuse_conflicts(output, before_lock, spec, resumes, staged.total_steps)
@@ -52,9 +52,11 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
 
     under_lock, resumes = _survey_again(work, output, provenance)
     guard = partial(lock.check_held, output, starting_gang)
-    step, notices = fetch_newest(output, work.resume) if resumes else (0, [])
+    # The trainer verifies what it loads, and loads nothing if no step is left.
+    verify_from = 0 if before_lock.lock and before_lock.lock.found_damage else staged.total_steps
+    step, notices = fetch_newest(output, work.resume, verify_from) if resumes else (0, [])
     if step:
-        check_base(work.resume, staged.model_dir, spec.model.uri)
+        check_base(work.resume, staged.model_dir, spec.model.uri, provenance.model_fingerprint)
     ownership.record_missing_intents(output, before_lock, step, staged.total_steps, guard)
     _delete_after(step, output, guard, spec.output.overwrite)
     if origin and not step:
@@ -84,7 +86,7 @@ def _delete_after(step: int, output: Output, guard: Guard, overwrite: bool) -> N
 
 
 def follow(work: WorkDir, output: Output, staged: Staged) -> Staged:
-    """On the other pods, waits for pod 0's choice and downloads that checkpoint. Returns `staged` to match it."""
+    """On the other pods, waits for pod 0's choice and fetches that checkpoint. Returns `staged` to match it."""
     leader = lock.await_leader(output, work.placement.gang)
     if leader.provenance != staged.provenance:  # Midnight, or a push to the Hub, came between the two pods.
         run = leader.provenance
@@ -93,5 +95,5 @@ def follow(work: WorkDir, output: Output, staged: Staged) -> Staged:
     if not leader.provenance.is_same_run(staged.provenance):
         raise JobError(Reason.INPUTS_DIFFER, f"Pod {work.placement.node} did not get the data or model that pod 0 got")
     if leader.resume_step:
-        output.download(step_folder(CHECKPOINTS, leader.resume_step), work.resume)
+        fetch_checkpoint(output, leader.resume_step, work.resume)
     return staged.model_copy(update={"resume_step": leader.resume_step, "provenance": leader.provenance})

@@ -30,7 +30,6 @@ from tunelet_data.token_store import trained_tokens, write_examples
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.model_files import ModelSource, fetch_model
-from tunelet_sidecar.stage.provenance import check_model
 
 
 @dataclass(frozen=True)
@@ -77,11 +76,7 @@ class DatasetPipeline:
         self._resumes = earlier is not None
         self.inputs = inputs or fetch_inputs(spec, downloads)
         revision = earlier.model_revision if earlier else None
-        # A new run downloads the weights later, so that bad data fails fast. A resumed run needs them now, to check
-        # that the model is the one that it began with.
-        self.model = fetch_model(fetch_model_as or spec, downloads, revision, weights=earlier is not None)
-        if earlier:
-            check_model(spec, self.model.folder, earlier)
+        self.model = fetch_model(fetch_model_as or spec, downloads, revision, weights=False)
         # Chat templates may print today's date.
         self.started_on = earlier.started_on if earlier else date.today()
         self.tokenizer = load_tokenizer(self.model.folder, spec.model.uri, spec.data.chat_template)

@@ -1,8 +1,14 @@
-"""Finds the base model's files. A directory is read in place; anything else is downloaded, or found in the cache."""
+"""Finds the base model's files. A directory and `model.cache` are read in place.
+
+Of a model in a bucket or on the Hub, a pod downloads the configuration and the tokenizer, and mounts the weights.
+"""
 
 import errno
 import fcntl
-from collections.abc import Sequence
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,7 +16,11 @@ from pathlib import Path
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
+from tunelet_pod.mounts import mount
+from tunelet_pod.space import require_space
+from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.storage import HUB_SCHEME, for_each, hub, is_bucket, is_hub, is_path, local_path, open_bucket
+from tunelet_sidecar.storage.remote import RemoteFile
 
 _CONFIG_AND_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _WEIGHTS = ("*.safetensors",)
@@ -18,6 +28,8 @@ _WEIGHTS = ("*.safetensors",)
 _IGNORED = ("*/*", "consolidated*")
 # The one subfolder that is part of the model: its templates other than the default, such as that for tools.
 _NAMED_TEMPLATES = ("additional_chat_templates/*.jinja",)
+# A download under way writes far more often than this.
+_ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -50,20 +62,49 @@ def _from_hub(spec: Spec, revision: str | None, wanted: Sequence[str], cache: Pa
     return ModelSource(folder, repo, folder.name)
 
 
+def _list_bucket(spec: Spec) -> tuple[str, dict[str, RemoteFile]]:
+    """Returns the version of a model in a bucket, and its files."""
+    store = open_bucket(spec.model.uri, spec.storage)
+    files = {name: file for name, file in store.files("").items() if _is_model_file(name)}
+    versions = {name: file.version for name, file in files.items()}
+    return identity.digest([store.uri(), versions]).replace(":", "-"), files
+
+
+def _delete_abandoned(folder: Path, files: Mapping[str, RemoteFile]) -> None:
+    """Deletes the partial downloads of killed pods. A recent one may be that of a pod on another node."""
+    for path in list(folder.rglob("*")):
+        if not path.is_file() or path.relative_to(folder).as_posix() in files:
+            continue
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                path.unlink()
+
+
+def _download_once(file: RemoteFile, target: Path) -> None:
+    """Keeps the copy that another pod has finished meanwhile: on NFS, replacing a file fails those who read it."""
+    if target.exists():
+        return
+    own = target.with_name(f".{uuid.uuid4().hex}.part")
+    file.download(own)
+    if target.exists():
+        own.unlink()
+    else:
+        own.replace(target)
+
+
 def _from_bucket(spec: Spec, wanted: Sequence[str], cache: Path) -> ModelSource:
     """Downloads into a folder that is named after the files' versions, so that the cache never serves a stale model."""
-    store = open_bucket(spec.model.uri, spec.storage)
-    versions = {name: version for name, version in store.versions("").items() if _is_model_file(name)}
-    folder = cache / identity.digest([store.uri(), versions]).replace(":", "-")
+    version, files = _list_bucket(spec)
+    folder = cache / version
     folder.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Of the pods that share a cache, one downloads.
-        for path in list(folder.rglob("*")):
-            if path.is_file() and path.relative_to(folder).as_posix() not in versions:
-                path.unlink()  # A killed pod's partial download.
-        missing = [name for name in versions if _matches(name, wanted) and not (folder / name).exists()]
-        for_each(lambda name: store.download(name, folder / name), missing)
-    return ModelSource(folder, spec.model.uri, version=folder.name)
+        # Of the pods that share a cache, one downloads. Where a lock holds on one node only, one on each node does.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _delete_abandoned(folder, files)
+        names = [name for name in files if _matches(name, wanted) and not (folder / name).exists()]
+        require_space(folder, sum(files[name].size for name in names), spec.model.uri)
+        for_each(lambda name: _download_once(files[name], folder / name), names)
+    return ModelSource(folder, spec.model.uri, version=version)
 
 
 def _from_directory(uri: str) -> ModelSource:
@@ -97,5 +138,44 @@ def fetch_model(spec: Spec, downloads: Path, revision: str | None, weights: bool
     if not (source.folder / "config.json").is_file():
         raise JobError(Reason.MODEL_NOT_FOUND, f"There is no config.json in {uri}")
     if weights and not any(source.folder.glob("*.safetensors")):
-        raise JobError(Reason.MODEL_INVALID, f"{uri} has no safetensors weights, and pickled ones are not loaded")
+        raise _no_weights(uri)
+    return source
+
+
+def _no_weights(uri: str) -> JobError:
+    return JobError(Reason.MODEL_INVALID, f"{uri} has no safetensors weights, and pickled ones are not loaded")
+
+
+def _weights_among(files: Mapping[str, RemoteFile]) -> dict[str, RemoteFile]:
+    return {name: file for name, file in files.items() if _matches(name, _WEIGHTS) and _is_model_file(name)}
+
+
+def remote_weights(spec: Spec, revision: str | None, version: str | None) -> dict[str, RemoteFile]:
+    """Returns the safetensors files of the model's commit on the Hub or, in a bucket, of its `version`."""
+    uri = spec.model.uri
+    if is_hub(uri):
+        return _weights_among(hub.files(hub.path_of(uri), revision or spec.model.revision, Reason.MODEL_NOT_FOUND))
+    found, files = _list_bucket(spec)
+    if version not in (None, found):
+        raise JobError(Reason.INPUTS_DIFFER, f"{uri} has changed since this attempt began")
+    return _weights_among(files)
+
+
+def stage_model(work: WorkDir, revision: str | None) -> ModelSource:
+    """Makes the whole model readable in this process: in place if it can be, and otherwise by range.
+
+    `tunelet run` keeps a model from the Hub in the user's Hugging Face cache, for the next run.
+    """
+    spec = work.job.spec
+    uri = spec.model.uri
+    is_remote = is_bucket(uri) or (is_hub(uri) and not work.placement.shared_host)
+    if spec.model.cache or not is_remote:
+        return fetch_model(spec, work.inputs, revision, weights=True)
+    source = fetch_model(spec, work.inputs, revision, weights=False)
+    if any(source.folder.glob("*.safetensors")):  # `podTemplate` has brought a Hugging Face cache.
+        return fetch_model(spec, work.inputs, source.revision, weights=True)
+    weights = remote_weights(spec, source.revision, source.version)
+    if not weights:
+        raise _no_weights(uri)
+    mount(source.folder, lambda: weights)
     return source

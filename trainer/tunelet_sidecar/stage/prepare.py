@@ -8,14 +8,13 @@ from tunelet_api.spec import Lora
 from tunelet_api.stored import Provenance
 from tunelet_data.chat.defaults import save_tokenizer
 from tunelet_data.sampler import total_steps
-from tunelet_model.fingerprint import fingerprint
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.stage.dataset import DatasetPipeline
 from tunelet_sidecar.stage.inputs import Inputs
-from tunelet_sidecar.stage.model_files import fetch_model
-from tunelet_sidecar.stage.provenance import model_checksums
+from tunelet_sidecar.stage.model_files import stage_model
+from tunelet_sidecar.stage.provenance import check_model, model_checksums, model_fingerprint
 
 
 def needs_preflight(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> bool:
@@ -34,11 +33,15 @@ def needs_preflight(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -
 
 
 def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tuple[Staged, list[str]]:
-    """Tokenizes the data, validates the job and downloads the weights. Returns the result, and the job's notices.
+    """Tokenizes the data, validates the job and opens the weights. Returns the result, and the job's notices.
 
     `earlier` is the run that this one resumes, whose model and examples it reproduces. The caller sets `resume_step`.
     """
     spec = work.job.spec
+    model = None
+    if earlier:  # A new run gets the weights later, so that bad data fails fast.
+        model = stage_model(work, earlier.model_revision)
+        check_model(spec, model, earlier)
     pipeline = DatasetPipeline(spec, work.inputs, inputs, earlier)
     model_files = model_checksums(spec, pipeline.model.folder)
     dataset = pipeline.write(work)
@@ -55,7 +58,7 @@ def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tu
     if work.placement.node == 0:
         _log_summary(dataset.counts, notices)
 
-    model = fetch_model(spec, work.inputs, dataset.model.revision, weights=True)
+    model = model or stage_model(work, dataset.model.revision)
     if train_model is not None and work.placement.node == 0:
         for notice in stop_token.notices(train_model, model.folder, pipeline.tokenizer, dataset.stop_token):
             log.warning("%s", notice)
@@ -68,8 +71,8 @@ def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tu
         data_digest=dataset.digest,
         started_on=pipeline.started_on,
         model_files=model_files,
-        model_fingerprint=fingerprint(model.folder, spec.model.uri),
-        model_version=dataset.model.version,
+        model_fingerprint=model_fingerprint(spec, model, earlier),
+        model_version=model.version,
         train_files=len(inputs.train),
         data_revisions=inputs.commits or None,
     )

@@ -10,10 +10,11 @@ from tunelet_api.stored import FINAL, TRAINED_ON, Manifest, Provenance, StepMetr
 from tunelet_data.sampler import is_due, step_examples
 from tunelet_data.token_store import Examples
 from tunelet_model.fingerprint import check_base, fingerprint
+from tunelet_pod.mounts import is_mounted
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.output.folders import Output
-from tunelet_sidecar.stage.model_files import fetch_model
+from tunelet_sidecar.stage.model_files import ModelSource, fetch_model, stage_model
 from tunelet_sidecar.storage.store import sha256_of
 
 _CONFIG_AND_TOKENIZER = (
@@ -33,14 +34,23 @@ def model_checksums(spec: Spec, model_dir: Path) -> dict[str, str]:
     return {path.relative_to(model_dir).as_posix(): sha256_of(path) for path in files}
 
 
-def check_model(spec: Spec, model_dir: Path, earlier: Provenance) -> None:
+def model_fingerprint(spec: Spec, model: ModelSource, earlier: Provenance | None) -> str:
+    """Returns the model's fingerprint. By range that takes a request for each tensor, so it is not computed twice."""
+    if earlier and earlier.model_fingerprint and is_mounted(model.folder):
+        is_same_version = (model.revision, model.version) == (earlier.model_revision, earlier.model_version)
+        if is_same_version:
+            return earlier.model_fingerprint
+    return fingerprint(model.folder, spec.model.uri)
+
+
+def check_model(spec: Spec, model: ModelSource, earlier: Provenance) -> None:
     """Refuses a model that differs in anything that the earlier run has recorded."""
-    if earlier.model_fingerprint not in (None, fingerprint(model_dir, spec.model.uri)):
+    if earlier.model_fingerprint not in (None, model_fingerprint(spec, model, earlier)):
         used_by = "adapter learned on" if spec.method == "lora" else "job began with"
         raise JobError(Reason.MODEL_CHANGED, f"{spec.model.uri} has other weights than those that the {used_by}")
     if earlier.model_files is None:
         return
-    differences = model_checksums(spec, model_dir).items() ^ earlier.model_files.items()
+    differences = model_checksums(spec, model.folder).items() ^ earlier.model_files.items()
     if differences:
         changed = ", ".join(sorted({name for name, _ in differences}))
         raise JobError(Reason.MODEL_CHANGED, f"{spec.model.uri} has another {changed} than the job began with")
@@ -56,14 +66,14 @@ def check_model_of_result(work: WorkDir, output: Output, final: Manifest) -> Non
         version = fetch_model(spec, work.inputs, None, weights=False).version
         if version and version == earlier.model_version:
             return
-        model_dir = fetch_model(spec, work.inputs, None, weights=True).folder
+        model = stage_model(work, None)
     except JobError as error:
         log.warning("The model is not compared with the one that the job began with: %s", error)
         return
-    check_model(spec, model_dir, earlier)
+    check_model(spec, model, earlier)
     if earlier.model_fingerprint is None and TRAINED_ON in final.files:
         output.fetch(FINAL, final, [TRAINED_ON], work.scratch / FINAL)
-        check_base(work.scratch / FINAL, model_dir, spec.model.uri)
+        check_base(work.scratch / FINAL, model.folder, spec.model.uri)
 
 
 def cadence_notices(spec: Spec, history: list[StepMetrics], epoch_steps: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Chooses the checkpoint that a gang starts from: its output's newest complete one, else `checkpoint.resumeFrom`."""
 
 import shutil
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +20,11 @@ from tunelet_api.stored import (
     step_name,
 )
 from tunelet_pod.process import log
+from tunelet_pod.space import require_space
 from tunelet_sidecar.output.folders import Guard, Output, open_folder
-from tunelet_sidecar.storage import location
+from tunelet_sidecar.storage import for_each, location
+
+_SHARD = ".distcp"
 
 # Under any other change, the stored tensors or the step's position in the data would mean something else.
 _MAY_DIFFER = {
@@ -40,13 +44,43 @@ def _unreadable_before(step: int, output: Output) -> list[str]:
     return notices
 
 
-def fetch_newest(output: Output, target: Path) -> tuple[int, list[str]]:
-    """Downloads the newest intact checkpoint. Returns its step, or 0, and a notice for each damaged one."""
+def keeps_checkpoint_on_disk(manifest: Manifest) -> bool:
+    """Whether each pod downloads this checkpoint. Without checksums of its chunks, only whole files can be verified."""
+    return any(not file.chunk_size for name, file in manifest.files.items() if name.endswith(_SHARD))
+
+
+def _download(output: Output, folder: str, manifest: Manifest, target: Path) -> None:
+    require_space(target, sum(file.size for file in manifest.files.values()), output.store.uri(folder))
+    output.fetch(folder, manifest, manifest.files, target)
+
+
+def fetch_checkpoint(output: Output, step: int, target: Path, verifies_shards: bool = False) -> None:
+    """Downloads what a pod needs on disk to resume from a step. The shards stay in the output, to be read by range.
+
+    Their content is verified as the trainer loads it, and with `verifies_shards` also now.
+    """
+    folder = step_folder(CHECKPOINTS, step)
+    manifest = output.required_manifest(folder)
+    shutil.rmtree(target, ignore_errors=True)
+    if keeps_checkpoint_on_disk(manifest):
+        _download(output, folder, manifest, target)
+        return
+    shards = output.open_verified(folder, manifest)
+    output.fetch(folder, manifest, manifest.files.keys() - shards.keys(), target)
+    if verifies_shards:
+        for_each(lambda name: deque(shards[name].stream(0, shards[name].size), maxlen=0), shards)
+
+
+def fetch_newest(output: Output, target: Path, verify_from: int = 0) -> tuple[int, list[str]]:
+    """Fetches the newest intact checkpoint. Returns its step, or 0, and a notice for each damaged one.
+
+    The shards of steps from `verify_from` on are read whole to verify them. So is the checkpoint before a damaged
+    one, since resuming from it deletes that one.
+    """
     damaged: dict[int, JobError] = {}
     for step in reversed(output.complete_steps(CHECKPOINTS)):
-        shutil.rmtree(target, ignore_errors=True)
         try:
-            output.download(step_folder(CHECKPOINTS, step), target)
+            fetch_checkpoint(output, step, target, verifies_shards=step >= verify_from or bool(damaged))
         except JobError as error:
             if error.reason != Reason.CHECKPOINT_INVALID:
                 raise
@@ -78,7 +112,7 @@ class Origin:
         step = self.manifest.step
         if step > total_steps:
             raise _refusal(spec, f"is at step {step}, beyond this job's {total_steps}")
-        self.parent.fetch(self.folder, self.manifest, self.manifest.files, target)
+        _download(self.parent, self.folder, self.manifest, target)
         best = best_of(parse_metrics((target / METRICS).read_bytes())) if spec.evaluation.keep_best else None
         if best is None or best.step == step:
             return {step: target}
@@ -86,7 +120,7 @@ class Origin:
         if manifest is None or not manifest.provenance.is_same_run(self.manifest.provenance):
             raise _refusal(spec, f"has no {step_name(best.step)} beside it, which evaluation.keepBest needs")
         best_target = target.with_name("best")
-        self.parent.fetch(step_name(best.step), manifest, manifest.files, best_target)
+        _download(self.parent, step_name(best.step), manifest, best_target)
         return {best.step: best_target, step: target}
 
 
@@ -109,7 +143,7 @@ def find_origin(spec: Spec, output: Output, data_digest: str, train_files: int) 
         return None
     parent, folder = open_folder(spec.checkpoint.resume_from, spec.storage)
     manifest = parent.manifest(folder)
-    if manifest is None or not any(name.endswith(".distcp") for name in manifest.files):
+    if manifest is None or not any(name.endswith(_SHARD) for name in manifest.files):
         raise _refusal(spec, f"is not a complete checkpoint; those are named like {step_folder(CHECKPOINTS, 120)}")
     if location(parent.store.uri()) == location(output.store.uri(CHECKPOINTS)):
         raise _refusal(spec, "is inside this job's output, which would be cleared; choose another output.uri")
@@ -134,3 +168,5 @@ def adopt(checkpoints: dict[int, Path], output: Output, provenance: Provenance, 
         output.publish(source, step_folder(CHECKPOINTS, step), step, provenance, guard)
     for step in sorted(checkpoints)[:-1]:  # The trainer loads the last.
         shutil.rmtree(checkpoints[step])
+    for shard in checkpoints[max(checkpoints)].glob(f"*{_SHARD}"):  # As all pods do, it reads those by range.
+        shard.unlink()

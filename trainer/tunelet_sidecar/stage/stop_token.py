@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
+from tunelet_model.range_reader import ALONE, RangeReader
+from tunelet_model.ranged_safetensors import open_ranged
 from tunelet_model.train_model import TrainModel
+from tunelet_pod.mounts import files_in
 from tunelet_sidecar.export.generation_config import base_stop_tokens
 
 # SmolLM2-135M's unused tokens have 1.000 with each other, and ordinary tokens about 0.7 with their nearest.
@@ -39,12 +41,14 @@ def notices(model: TrainModel, folder: Path, tokenizer: Any, stop_token: int | N
 
 def _embeddings(folder: Path, vocabulary: int, tokens: list[int]) -> list[torch.Tensor]:
     """Returns the tokens' rows, [tokens, width], of each stored matrix that has a row for every token."""
+    reader = RangeReader(files_in(folder))
+    rows = [slice(token, token + 1) for token in tokens]
     embeddings = []
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for stored in map(file.get_slice, file.offset_keys()):
-                if stored.get_shape()[:-1] == [vocabulary]:
-                    embeddings.append(torch.stack([stored[token] for token in tokens]).float())
+    for file in open_ranged(reader, sorted(name for name in reader.files if name.endswith(".safetensors"))):
+        for stored in map(file.get_slice, file.offset_keys()):
+            if stored.get_shape()[:-1] == [vocabulary]:
+                with reader.reading_ahead(map(stored.byte_range, rows), ALONE):
+                    embeddings.append(torch.cat([stored[row] for row in rows]).float())
     return embeddings
 
 

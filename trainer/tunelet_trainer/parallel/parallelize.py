@@ -22,11 +22,13 @@ _STRATEGIES: dict[str, Callable[[LayerwiseLoader, World], Strategy]] = {"ddp": d
 def parallelize(work: WorkDir, world: World) -> tuple[TrainModel, Strategy]:
     """Builds the model on the meta device, then loads and shards it one layer at a time."""
     spec = work.job.spec
-    model, weights = load_base(work.staged.model_dir, spec, world.device)
+    model, weights = load_base(work.staged.model_dir, spec, world.device, world.readers(world.dp_mesh.get_group()))
     dispatch = None
+    same_experts = None
     if world.expert_mesh is not None:
         dispatch = partial(all_to_all, world.expert_mesh.get_group("ep"))
+        same_experts = world.expert_mesh.get_group("ep_replicate")
     train_model = TrainModel(model, spec, work.staged.prefix_width, world.device, world.dp_rank, dispatch)
     initial_weights = load_file(work.initial_weights) if work.has_initial_weights() else {}
-    loader = LayerwiseLoader(train_model, weights, initial_weights)
+    loader = LayerwiseLoader(train_model, weights, initial_weights, world.readers(same_experts))
     return train_model, _STRATEGIES[spec.parallel.strategy](loader, world)

@@ -1,5 +1,6 @@
 """`World`: this rank's device, its process groups and device meshes, and the small collectives of the training loop."""
 
+import os
 from datetime import timedelta
 
 import torch
@@ -8,7 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tunelet_api.placement import STALL_SECONDS
 from tunelet_api.spec import Parallel
+from tunelet_model.range_reader import Readers
+from tunelet_pod.mounts import MAX_REQUESTS
 from tunelet_trainer.parallel.dims import ParallelDims
+
+_MIN_REQUESTS = 4
 
 
 class World:
@@ -44,6 +49,11 @@ class World:
         replica_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), self._timeout)
         groups = [replica_group, ep_group]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("ep_replicate", "ep"))
+
+    def readers(self, group: dist.ProcessGroup | None) -> Readers:
+        """Returns the ranks of `group` as readers of a model or a checkpoint. A pod's ranks share its requests."""
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return Readers(group, self.device, max(_MIN_REQUESTS, MAX_REQUESTS // local_ranks))
 
     def all_reduce_sum(self, tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
         """Sums the tensor in place, over `group` or all ranks, and returns it."""

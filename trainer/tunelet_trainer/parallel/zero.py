@@ -23,6 +23,7 @@ from tunelet_model.compat.deepspeed import (
 )
 from tunelet_model.loader import LayerwiseLoader
 from tunelet_trainer.parallel.strategy import T, adamw, init_moments
+from tunelet_trainer.parallel.unrounded import UnroundedWeights
 from tunelet_trainer.parallel.world import World
 
 
@@ -91,8 +92,10 @@ class Zero:
         bfloat16 = spec.method == "full" and train_model.dtype == torch.bfloat16 and spec.parallel.zero_stage > 1
         config = engine_config(spec, bfloat16)
         deepspeed = _start_deepspeed(config, world)
+        unrounded = UnroundedWeights(loader, world)
         for block in loader.blocks():
             if bfloat16:
+                unrounded.keep(block)
                 for parameter in block.parameters():
                     parameter.data = parameter.data.bfloat16()
             if spec.parallel.zero_stage == 3:
@@ -106,8 +109,8 @@ class Zero:
             init_moments(self._adamw, master)
         if bfloat16:  # DeepSpeed has made its float32 master weights from the rounded ones.
             state = self.state()
-            for name in self._parameters:
-                state[key(PARAMETERS, name)].copy_from(loader.read_again(name))
+            for name in unrounded.names():
+                state[key(PARAMETERS, name)].copy_from(unrounded.pop(name))
 
     def forward(self, compute: Callable[[], T]) -> T:
         output: T = self._engine(compute)
