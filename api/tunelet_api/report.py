@@ -14,6 +14,7 @@ from tunelet_api.stored import StepMetrics, best_of
 
 STATUS_PORT: Final = 8470
 _CURVE_POINTS = 40
+_MAX_NOTICES = 8
 # C0 and C1, the line and paragraph separators, and those that change the direction of text.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -40,7 +41,9 @@ def loss_curve(sums: Sequence[float]) -> list[float]:
 
 def shortened(notices: Sequence[str]) -> list[str]:
     """Truncates notices so that they fit into a pod's termination message."""
-    return [escape_controls(notice).encode("ascii", "backslashreplace").decode()[:200] for notice in notices[:8]]
+    if len(notices) > _MAX_NOTICES:
+        notices = [*notices[: _MAX_NOTICES - 1], "More notices are in the log of the first pod"]
+    return [escape_controls(notice).encode("ascii", "backslashreplace").decode()[:200] for notice in notices]
 
 
 class Progress(Record):

@@ -132,7 +132,7 @@ class Preparation:
         self.lengths[length] += 1
         if not conversation.is_plain_text:
             self.has_dialogues = True
-        for notice in (*conversation.notices, *self._encoder.notices(conversation)):
+        for notice in (*self._encoder.notices(conversation), *conversation.notices):
             self.notices[notice] = None
         if length > self._limit and self._limit < self.data.max_length:
             self.notices[f"The model has positions for {self._limit} tokens, which caps data.maxLength"] = None

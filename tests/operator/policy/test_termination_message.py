@@ -73,3 +73,9 @@ def test_control_characters_reach_no_status():
 
     waiting = {"waiting": {"reason": "CreateContainerConfigError", "message": HOSTILE}}
     assert running(FakeCluster().step(staging(0, waiting))).message.isprintable()
+
+
+def test_notices_that_do_not_fit_are_not_dropped_silently():
+    notices = [f"Notice {number}" for number in range(9)]
+    assert shortened(notices[:8]) == notices[:8]
+    assert shortened(notices) == [*notices[:7], "More notices are in the log of the first pod"]

@@ -59,7 +59,7 @@ def prepare_run(work: WorkDir, inputs: Inputs, earlier: Provenance | None) -> tu
     if train_model is not None and work.placement.node == 0:
         for notice in stop_token.notices(train_model, model.folder, pipeline.tokenizer, dataset.stop_token):
             log.warning("%s", notice)
-            notices.append(notice)
+            notices.insert(0, notice)
     settings = identity.settings(spec)
     provenance = Provenance(
         identity=identity.digest(settings),

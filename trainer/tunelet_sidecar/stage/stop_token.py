@@ -31,9 +31,8 @@ def notices(model: TrainModel, folder: Path, tokenizer: Any, stop_token: int | N
     if not any(map(_first_is_untrained, _embeddings(folder, vocabulary, tokens))):
         return []
     return [
-        f"The model never learned {tokenizer.convert_ids_to_tokens(stop_token)}, which ends an answer, so it will not "
-        "stop. Add its output head and embeddings (usually lm_head and embed_tokens) to lora.modulesToSave, or use "
-        "data.chatTemplate: zephyr, which ends an answer with the EOS token"
+        f"The model never learned {tokenizer.convert_ids_to_tokens(stop_token)}, so it will not end its answers. Add "
+        "its head and embeddings (lm_head, embed_tokens) to lora.modulesToSave, or use data.chatTemplate: zephyr"
     ]
 
 
