@@ -1,4 +1,4 @@
-"""Writes the table in docs/sizing.md by running `tunelet plan` on three models' configurations.
+"""Writes the tables in docs/sizing.md by running `tunelet plan` on published models' configurations.
 
 It needs no weights, GPU or network. Run it after changing the planner: `.venv/bin/python scripts/sizing.py`.
 """
@@ -58,9 +58,27 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     },
+    # transformers' defaults are this model's dimensions. Its weights are published in FP8.
+    "DeepSeek-V3": {
+        "model_type": "deepseek_v3",
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    },
 }
+MEMORY_MODELS = ("Llama 3.1 8B", "Llama 3.3 70B", "Qwen3-30B-A3B")
 METHODS = ("LoRA", "QLoRA", "full")
 COLUMNS = ("model", "method", "trained parameters", "GPUs", "`strategy`", "memory per GPU", "weights", "checkpoint")
+
+# The model, the method and the number of pods.
+LARGE_JOBS = (
+    ("Llama 3.1 8B", "full", 1),
+    ("Llama 3.3 70B", "LoRA", 8),
+    ("Llama 3.3 70B", "full", 8),
+    ("DeepSeek-V3", "expert LoRA", 64),
+)
+TRANSFER_COLUMNS = (
+    *("model", "method", "pods", "disk for each pod", "of which an export", "a restart reads", "in"),
+    *("an eviction uploads", "in", "fits 110 s"),
+)
 
 
 def write_inputs(folder: Path, model: str) -> None:
@@ -94,6 +112,9 @@ def job_manifest(method: str, gpus: int) -> dict[str, Any]:
     }
     if method == "QLoRA":
         spec["model"]["quantization"] = {"bits": 4}
+    if method == "expert LoRA":
+        spec["lora"] = {"experts": True}
+        spec["parallel"] |= {"processesPerNode": GPUS_PER_NODE, "expertParallel": GPUS_PER_NODE}
     if method == "full":
         spec["method"] = "full"
     return {"apiVersion": "tunelet.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "sizing"}, "spec": spec}
@@ -144,15 +165,46 @@ def table_row(model: str, method: str) -> str:
     raise ValueError(f"{model} with {method} does not fit on {GPU_COUNTS[-1]} GPUs")
 
 
+def transfer_row(model: str, method: str, pods: int) -> str:
+    """Returns the row of a job's disk, restart and eviction."""
+    gpus = pods * GPUS_PER_NODE
+    job = job_manifest(method, gpus)
+    job["spec"]["training"]["globalBatchSize"] = max(GLOBAL_BATCH_SIZE, gpus)
+    with tempfile.TemporaryDirectory() as directory:
+        write_inputs(Path(directory), model)
+        output = plan(Path(directory), job)
+    if output is None:
+        raise ValueError(f"{model} with {method} does not fit on {gpus} GPUs")
+    seconds = _figure(r"^Eviction .*: ([\d,]+) s", output)
+    fits = int(seconds.replace(",", "")) <= int(_figure(r"of (\d+) s allowed", output))
+    return _markdown_row(
+        model,
+        method,
+        str(pods),
+        _figure(r"^Disk +([\d,.]+ GiB)", output),
+        _figure(r"([\d,.]+ GiB) +an export", output),
+        _figure(r"^Restart +([\d,.]+ GiB)", output),
+        _figure(r"^Restart .*: ([\d,]+ s)", output),
+        _figure(r"^Eviction +([\d,.]+ GiB)", output),
+        f"{seconds} s",
+        "yes" if fits else "**no**",
+    )
+
+
+def _table(columns: tuple[str, ...], rows: list[str]) -> str:
+    return _markdown_row(*columns) + "|---" * len(columns) + "|\n" + "".join(rows)
+
+
 def main() -> None:
-    """Replaces the table in the page, and keeps the text around it."""
-    table = _markdown_row(*COLUMNS) + "|---" * len(COLUMNS) + "|\n"
-    for model in MODELS:
-        for method in METHODS:
-            table += table_row(model, method)
-    before, rest = PAGE.read_text(encoding="utf-8").split(TABLE_START)
-    after = rest.split(TABLE_END)[1]
-    PAGE.write_text(f"{before}{TABLE_START}\n{table}\n{TABLE_END}{after}", encoding="utf-8")
+    """Replaces the tables in the page, and keeps the text around them."""
+    tables = [
+        _table(COLUMNS, [table_row(model, method) for model in MEMORY_MODELS for method in METHODS]),
+        _table(TRANSFER_COLUMNS, [transfer_row(*job) for job in LARGE_JOBS]),
+    ]
+    page, *rests = PAGE.read_text(encoding="utf-8").split(TABLE_START)
+    for table, rest in zip(tables, rests, strict=True):
+        page += f"{TABLE_START}\n{table}\n{TABLE_END}{rest.split(TABLE_END)[1]}"
+    PAGE.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":

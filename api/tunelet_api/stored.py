@@ -22,6 +22,8 @@ PROJECTION_FILE: Final = "graph_prefix.safetensors"
 TRAINED_ON: Final = "trained_on.json"
 CHECKPOINTS: Final = "checkpoints"
 EXPORTS: Final = "exports"
+PREPARED: Final = "prepared"
+PREPARED_RECORD: Final = "dataset.json"
 RECEIPTS: Final = "receipts"
 INTENTS: Final = f"{RECEIPTS}/intents"
 FINAL: Final = "final"
@@ -47,6 +49,8 @@ def has_a_jobs_name(key: str) -> bool:
         *(f"{CHECKPOINTS}/step-*/{name}" for name in _CHECKPOINT_FILES),
         *(f"{folder}/{name}" for folder in (f"{EXPORTS}/step-*", FINAL, MERGED) for name in _EXPORT_FILES),
     )
+    if re.match(rf"({INTENTS}/)?{PREPARED}/[0-9a-f]{{64}}/", key):
+        return True
     return any(PurePosixPath("/", key).match(f"/{pattern}") for pattern in patterns)
 
 
@@ -152,6 +156,27 @@ class Intent(Record):
     sizes: dict[Annotated[str, AfterValidator(inside_folder)], int]
 
 
+class ModelSize(Record):
+    """The sizes that decide a job's disk and transfers."""
+
+    trained_parameters: int
+    stored_bytes: int
+    """The base model's weights, as estimated from its configuration."""
+    exported_bytes: int
+    """The whole model in the dtype of training."""
+
+
+class Preflight(Record):
+    """What validating a job against its model has found. A restart with the same settings need not do that again."""
+
+    digest: str
+    """Of those settings."""
+    size: ModelSize
+    warnings: list[str]
+    """The notices that go first: that the job may not fit in memory, or its result may not work."""
+    notices: list[str]
+
+
 class Claim(Record):
     """Names the one gang that may write to an output, and the step that all of its pods start from."""
 
@@ -167,6 +192,7 @@ class Claim(Record):
     """False while the output may hold what a release without the intent log left unfinished."""
     found_damage: bool | None = None
     """This gang has read a damaged checkpoint, so the next one verifies a whole checkpoint before it resumes."""
+    preflight: Preflight | None = None
     provenance: Provenance
 
 

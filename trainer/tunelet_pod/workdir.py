@@ -18,7 +18,7 @@ from tunelet_api.reasons import Reason
 from tunelet_api.report import DataCounts, Failure, Report, root_cause, shortened
 from tunelet_api.schema import Record
 from tunelet_api.spec import FineTuneJob
-from tunelet_api.stored import METRICS, Provenance, StepMetrics, parse_metrics, step_name, step_of
+from tunelet_api.stored import METRICS, Preflight, Provenance, StepMetrics, parse_metrics, step_name, step_of
 from tunelet_pod.disk import out_of_disk
 
 R = TypeVar("R", bound=Record)
@@ -48,6 +48,9 @@ class Staged(Record):
     resume_step: int
     memory: int | None = None
     """The trainer container's memory limit in bytes. Only `stage` gets it in its environment."""
+    preflight: Preflight | None = None
+    is_dataset_stored: bool = False
+    """Whether the examples came from the output, instead of being tokenized in this pod."""
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -79,10 +82,11 @@ class WorkDir:
         # Written by stage.
         self.staged_file = root / "staged.json"
         self.inputs = root / "inputs"
-        self.examples = root / "examples"
-        self.validation = root / "validation"
+        self.prepared = root / "prepared"
+        self.examples = self.prepared / "examples"
+        self.validation = self.prepared / "validation"
+        self.tokenizer = self.prepared / "tokenizer"
         self.initial_weights = root / "first-values.safetensors"
-        self.tokenizer = root / "tokenizer"
         self.resume = root / "resume"
         # Written by the trainer.
         self.training_file = root / "training.json"

@@ -8,20 +8,20 @@ from pathlib import Path
 from tunelet_api.report import DataCounts
 from tunelet_api.spec import FineTuneJob, Spec
 from tunelet_api.spec.values import amount
+from tunelet_api.stored import ModelSize
 from tunelet_cli.local.run import placements
 from tunelet_cli.manifest import UserError
 from tunelet_data.sampler import step_examples, steps_per_epoch, total_steps
 from tunelet_data.shares import share_table
 from tunelet_data.token_store import Examples, open_examples
-from tunelet_pod.space import gibibytes
+from tunelet_pod.space import folder_bytes, gibibytes, quantity_for
 from tunelet_pod.workdir import WorkDir
-from tunelet_sidecar.stage.dataset import DatasetPipeline
-from tunelet_sidecar.stage.preflight import make_plan, preflight, this_node
+from tunelet_sidecar.stage.dataset import DatasetPipeline, PreparedDataset
+from tunelet_sidecar.stage.footprint import TRANSFER_RATE, Footprint
+from tunelet_sidecar.stage.preflight import make_plan, preflight, size_of, this_node
+from tunelet_sidecar.storage import is_bucket, is_hub
 from tunelet_trainer.kernels import liger
 from tunelet_trainer.planner.plan import Node, Plan, format_changes
-
-# A float32 weight and Adam's two moments.
-_CHECKPOINT_BYTES_PER_PARAMETER = 12
 
 
 def _size(quantity: str | float, name: str) -> int:
@@ -83,7 +83,33 @@ def _verdict(plan: Plan) -> str:
     return f"It does not fit. {plan.shortfall()}.\nA process would fit, in {memory}, with:{settings}"
 
 
-def _lines(plan: Plan, examples: Examples, counts: DataCounts) -> Iterator[str]:
+def _transfer_lines(footprint: Footprint) -> Iterator[str]:
+    rate = f"{TRANSFER_RATE / 1e9:g} GB/s"
+    restart = f"{footprint.restart / TRANSFER_RATE:,.0f} s at {rate}"
+    eviction = f"{footprint.eviction_seconds:,.0f} s with writing it, of {footprint.spec.run.grace_period_seconds} s"
+    yield f"Restart     {gibibytes(footprint.restart)} for each pod to read: {restart}"
+    yield f"Eviction    {gibibytes(footprint.checkpoint_share)} for each pod to upload: {eviction} allowed"
+
+
+def _disk_lines(footprint: Footprint) -> Iterator[str]:
+    yield f"Disk        {gibibytes(footprint.disk)} for each pod: ephemeral-storage {quantity_for(footprint.disk)}"
+    parts = {
+        "data and tokens": footprint.data,
+        "checkpoints that wait for upload": footprint.checkpoints_on_disk,
+        "an export, in pod 0": footprint.exports_on_disk,
+    }
+    for name, size in parts.items():
+        yield f"  {gibibytes(size):>14}  {name}"
+
+
+def _footprint(work: WorkDir, dataset: PreparedDataset, size: ModelSize) -> Footprint:
+    """Returns the job's footprint on a cluster, where inputs that are not on a volume are downloaded."""
+    remote = [file for file in dataset.inputs.files() if is_bucket(file.name) or is_hub(file.name)]
+    data = folder_bytes(work.prepared) + sum(file.path.stat().st_size for file in remote)
+    return Footprint(work.job.spec, size, data, "auto")
+
+
+def _lines(plan: Plan, examples: Examples, counts: DataCounts, footprint: Footprint) -> Iterator[str]:
     spec = plan.spec
     need = plan.need
     weights = plan.sizes.weights
@@ -101,7 +127,9 @@ def _lines(plan: Plan, examples: Examples, counts: DataCounts) -> Iterator[str]:
     yield f"Steps       {steps:,}, of {spec.training.global_batch_size:,} examples; epochs: {epochs:.3g}"
     yield f"Tokens      {_total_tokens(examples, spec, steps):,}"
     yield f"Layout      {spec.parallel.name}, {spec.parallel.nodes} x {plan.node.processes} processes, on the {device}"
-    yield f"Checkpoint  {gibibytes(_CHECKPOINT_BYTES_PER_PARAMETER * weights.trainable)}"
+    yield f"Checkpoint  {gibibytes(footprint.checkpoint)}"
+    yield from _transfer_lines(footprint)
+    yield from _disk_lines(footprint)
     yield f"Memory      {gibibytes(need.peak)} for each process"
     parts = {
         "weights": need.weights,
@@ -133,8 +161,9 @@ def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None)
         dataset = DatasetPipeline(spec, work.inputs, fetch_model_as=_with_local_model(spec, elsewhere)).write(work)
         model, model_notices = preflight(work, dataset)
         plan = make_plan(work, model, dataset.counts, node)
-        for notice in (*dataset.notices, *model_notices):
+        footprint = _footprint(work, dataset, size_of(model, dataset.model.folder, node))
+        for notice in (*dataset.notices, *model_notices, *footprint.eviction_notices()):
             logging.warning("%s", notice)
         train_examples, _ = open_examples(work, dataset.counts)
-        print(*_lines(plan, train_examples, dataset.counts), sep="\n")
+        print(*_lines(plan, train_examples, dataset.counts, footprint), sep="\n")
     return 0 if node.fits(plan.need) else 1

@@ -65,6 +65,7 @@ def test_a_run_goes_on_with_rows_that_a_new_job_refuses(staged, data, monkeypatc
         staged()
     with monkeypatch.context() as patch:
         patch.setattr("tunelet_data.formats.dialogue.refuse_unsupported", lambda *_: None)
+        patch.setattr("tunelet_sidecar.stage.stored_dataset._code_version", lambda: "earlier")
         store_a_step(staged())
 
     report = staged().report()

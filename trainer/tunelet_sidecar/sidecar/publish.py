@@ -29,7 +29,7 @@ from tunelet_pod.workdir import Staged, WorkDir, read
 from tunelet_sidecar.export.card import PLOT, model_card
 from tunelet_sidecar.export.format import FinalExport, Format, wanted_formats
 from tunelet_sidecar.export.plot import loss_plot
-from tunelet_sidecar.output import lock
+from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.destination import Destination, OutputDestination
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.output.prune import kept_steps, obsolete
@@ -145,6 +145,7 @@ class Publisher:
             export = self._export(step)
         self.publish_formats(export, step, metrics)
         self._output.abort_uploads(self._guard)
+        prepared.delete(self._output, self._guard)
         self._push(export, FINAL, step, metrics)  # Last, because the pods exit once it is complete.
         self._output.delete_leftovers(self._guard)
         if step != last_step:

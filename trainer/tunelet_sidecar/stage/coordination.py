@@ -3,19 +3,18 @@
 from functools import partial
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, RECEIPTS, Provenance, step_folder
+from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, RECEIPTS, Claim, Provenance, step_folder
 from tunelet_model.fingerprint import check_base
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.export.format import all_formats
-from tunelet_sidecar.output import format_folders, lock
+from tunelet_sidecar.output import format_folders, lock, prepared
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.sidecar.upload import delete_receipts
 from tunelet_sidecar.stage import ownership
 from tunelet_sidecar.stage.finished import find_result
-from tunelet_sidecar.stage.inputs import fetch_inputs
-from tunelet_sidecar.stage.prepare import prepare_run
 from tunelet_sidecar.stage.resuming import Origin, adopt, fetch_checkpoint, fetch_newest
+from tunelet_sidecar.stage.stored_dataset import dataset_digest
 
 
 def _survey_again(work: WorkDir, output: Output, provenance: Provenance) -> tuple[lock.OutputState, bool]:
@@ -64,9 +63,12 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
         step = origin.manifest.step
         notices = origin.notices
         log.info("Resuming from step %d of %s", step, spec.checkpoint.resume_from)
+    if not staged.is_dataset_stored:
+        notices = [*notices, *prepared.store(output, dataset_digest(provenance), work.prepared, provenance, guard)]
 
     guard()
-    lock.acquire(output, lock.for_attempt(work, provenance, work.placement.gang, step), under_lock)
+    chosen = lock.for_attempt(work, provenance, work.placement.gang, step)
+    lock.acquire(output, chosen.model_copy(update={"preflight": staged.preflight}), under_lock)
     return step, notices
 
 
@@ -85,13 +87,8 @@ def _delete_after(step: int, output: Output, guard: Guard, overwrite: bool) -> N
                 output.empty(step_folder(parent, stored_step), guard, if_changed=overwrite or parent == CHECKPOINTS)
 
 
-def follow(work: WorkDir, output: Output, staged: Staged) -> Staged:
-    """On the other pods, waits for pod 0's choice and fetches that checkpoint. Returns `staged` to match it."""
-    leader = lock.await_leader(output, work.placement.gang)
-    if leader.provenance != staged.provenance:  # Midnight, or a push to the Hub, came between the two pods.
-        run = leader.provenance
-        inputs = fetch_inputs(work.job.spec, work.inputs, run.data_revisions, [run.data_digest])
-        staged, _ = prepare_run(work, inputs, run)
+def follow(work: WorkDir, output: Output, staged: Staged, leader: Claim) -> Staged:
+    """On the other pods, fetches the checkpoint that pod 0 has named in the lock. Returns `staged` to match it."""
     if not leader.provenance.is_same_run(staged.provenance):
         raise JobError(Reason.INPUTS_DIFFER, f"Pod {work.placement.node} did not get the data or model that pod 0 got")
     if leader.resume_step:

@@ -9,8 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -79,9 +81,19 @@ class DatasetPipeline:
         self.model = fetch_model(fetch_model_as or spec, downloads, revision, weights=False)
         # Chat templates may print today's date.
         self.started_on = earlier.started_on if earlier else date.today()
-        self.tokenizer = load_tokenizer(self.model.folder, spec.model.uri, spec.data.chat_template)
-        self._max_positions = position_limit(self.model.folder)
-        self._encoder = ChatEncoder(self.tokenizer, spec.data, self.started_on)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer with the job's chat template. Loading it imports transformers."""
+        return load_tokenizer(self.model.folder, self._spec.model.uri, self._spec.data.chat_template)
+
+    @cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self._spec.data, self.started_on)
+
+    @cached_property
+    def _max_positions(self) -> int | None:
+        return position_limit(self.model.folder)
 
     def _examples(self, name: str, files: Sequence[DataFile], data: Data, table: EmbeddingTable | None) -> Preparation:
         graph_prefix = self._spec.graph_prefix
@@ -120,6 +132,7 @@ class DatasetPipeline:
 
     def write(self, work: WorkDir) -> PreparedDataset:
         """Tokenizes all examples into the work directory."""
+        work.prepared.mkdir(exist_ok=True)
         return self.write_to(work.examples, work.validation)
 
     def write_to(self, train_folder: Path, validation_folder: Path) -> PreparedDataset:

@@ -3,10 +3,14 @@
 This is the only module of the sidecar that imports the trainer.
 """
 
+import json
+from pathlib import Path
+
 import torch
 from safetensors.torch import save_file
 
 from tunelet_api.report import DataCounts
+from tunelet_api.stored import ModelSize
 from tunelet_data.token_store import open_examples
 from tunelet_model import dequantization, gpus
 from tunelet_model.base import trainable_meta_model
@@ -51,6 +55,25 @@ def make_plan(work: WorkDir, model: TrainModel, counts: DataCounts, node: Node) 
     return Plan(work.job.spec, sizes_of(model), train_examples, node)
 
 
+def size_of(model: TrainModel, model_dir: Path, node: Node) -> ModelSize:
+    """Counts the model's parameters, and estimates their bytes in the base model's files and in an export."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.shape.numel() for parameter in model.trainable.values())
+    config = json.loads((model_dir / "config.json").read_bytes())
+    quantization = config.get("quantization_config")
+    if quantization:
+        bits = 8 if "fp8" in str(quantization.get("quant_method")) else quantization.get("bits") or 4
+    else:
+        bits = 32 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 16
+    dtype = model.spec.model.dtype
+    is_float32 = dtype == "float32" or (dtype == "auto" and not (node.device == "cuda" and node.has_bfloat16))
+    return ModelSize(
+        trained_parameters=trained,
+        stored_bytes=parameters * bits // 8,
+        exported_bytes=parameters * (4 if is_float32 else 2),
+    )
+
+
 def memory_warnings(work: WorkDir, model: TrainModel, counts: DataCounts) -> list[str]:
     """Returns warnings if the job is not expected to fit in this pod's memory."""
     try:
@@ -60,9 +83,9 @@ def memory_warnings(work: WorkDir, model: TrainModel, counts: DataCounts) -> lis
         return []
 
 
-def device_notices(work: WorkDir, model: TrainModel, counts: DataCounts) -> list[str]:
-    """Returns notices about an unused GPU, and about a model that will not fit."""
-    return [*gpus.check(work), *memory_warnings(work, model, counts)]
+def gpu_notices(work: WorkDir) -> list[str]:
+    """Returns a notice about an unused GPU. It describes this node, so no later attempt repeats it."""
+    return gpus.check(work)
 
 
 def preflight(work: WorkDir, dataset: PreparedDataset) -> tuple[TrainModel, list[str]]:

@@ -1,7 +1,8 @@
 """The init container's program, which fills the work directory.
 
 It fetches the inputs and compares them with the output. Unless the job has `finished` before, it then runs `prepare`
-for the examples and the model, and `coordination` for the step to start from.
+for the examples and the model, and `coordination` for the step to start from. Pod 0 goes first, so that only it
+tokenizes.
 """
 
 import time
@@ -9,15 +10,18 @@ import time
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Progress, Report, shortened
+from tunelet_api.stored import CHECKPOINTS, Preflight, Provenance
 from tunelet_data.sampler import steps_per_epoch
 from tunelet_data.token_store import open_examples
 from tunelet_pod.environment import merges_quantized, set_up_libraries
 from tunelet_pod.process import deferring_gc, disable_torch, failure_of, finish, log, start_logging
 from tunelet_pod.signals import on_stop
+from tunelet_pod.space import Space
 from tunelet_pod.workdir import Staged, WorkDir, write
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage import coordination, finished, ownership
+from tunelet_sidecar.stage.footprint import Footprint
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.prepare import needs_preflight, prepare_run
 from tunelet_sidecar.stage.provenance import cadence_notices, label_notices
@@ -34,14 +38,16 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     """
     spec = work.job.spec
     is_leader = work.placement.node == 0
-    if work.asks_for_gpus:
-        from tunelet_model import gpus  # It imports torch, which other jobs may not need here.
-
-        gpus.check(work)
     output = Output(open_store(spec.output.uri, spec.storage))
     _await_credentials(output)
 
-    inputs = _fetch_inputs(work, lock.read_state(output))
+    found = lock.read_state(output)
+    if work.asks_for_gpus and found.newest is None:  # A restart leaves this to torchrun, which imports torch anyway.
+        from tunelet_model import gpus
+
+        gpus.check(work)
+
+    inputs = _fetch_inputs(work, found)
     data_digest = inputs.digest()
     found = lock.read_state(output)  # Again, since downloading and hashing take time.
     if is_leader:
@@ -57,18 +63,11 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
 
     if is_leader:
         ownership.refuse_conflicts(output, found, spec, resumes=resumed_run is not None)
-    origin = None if resumed_run else find_origin(spec, output, data_digest, len(inputs.train))
-    earlier = origin.manifest.provenance if origin else resumed_run
-    needs_torch = needs_preflight(work, inputs, earlier) or spec.graph_prefix is not None
-    if owns_process and not needs_torch:
-        disable_torch()
-    staged, notices = prepare_run(work, inputs, earlier)
-
-    resume_notices: list[str] = []
-    if is_leader:
-        staged.resume_step, resume_notices = coordination.lead(work, output, staged, origin)
+        staged, notices, resume_notices = _stage_leader(work, output, inputs, found, resumed_run, owns_process)
     else:
-        staged = coordination.follow(work, output, staged)
+        staged = _stage_follower(work, output, inputs, owns_process)
+        notices = []
+        resume_notices = []
     # A new release may find fewer examples in the same files, and so fewer steps than were trained already.
     staged.total_steps = max(staged.total_steps, staged.resume_step)
     work.mark_staged(staged)
@@ -86,6 +85,64 @@ def _fetch_inputs(work: WorkDir, found: lock.OutputState) -> Inputs:
     if newest and newest.settings == identity.settings(spec) and (newest.train_files is None or not found.final):
         digests.append(newest.data_digest)
     return fetch_inputs(spec, work.inputs, pinned_run.data_revisions if pinned_run else None, digests)
+
+
+def _stage_leader(
+    work: WorkDir,
+    output: Output,
+    inputs: Inputs,
+    found: lock.OutputState,
+    resumed_run: Provenance | None,
+    owns_process: bool,
+) -> tuple[Staged, list[str], list[str]]:
+    """Stages pod 0. Returns the result, the notices that are logged already, and those about resuming."""
+    origin = None if resumed_run else find_origin(work.job.spec, output, inputs.digest(), len(inputs.train))
+    earlier = origin.manifest.provenance if origin else resumed_run
+    passed = None
+    if found.lock and found.lock.provenance.is_same_run(resumed_run):
+        passed = found.lock.preflight
+    has_checkpoint = origin is not None or bool(resumed_run and output.complete_steps(CHECKPOINTS))
+    runs_preflight = needs_preflight(work, inputs, passed, has_checkpoint)
+    _limit_imports(work, runs_preflight, owns_process)
+    staged, notices = prepare_run(work, inputs, earlier, output, runs_preflight)
+
+    preflight = staged.preflight or passed
+    assert preflight, "pod 0 runs the preflight unless one has passed"
+    staged.preflight = preflight
+    size_notices = _check_footprint(work, preflight)
+    for notice in size_notices if runs_preflight else (*preflight.warnings, *size_notices, *preflight.notices):
+        log.warning("%s", notice)
+    staged.resume_step, resume_notices = coordination.lead(work, output, staged, origin)
+    if has_checkpoint and not staged.resume_step and not runs_preflight:  # `initFrom` has not been read.
+        cause = f"The checkpoints in {output.store.uri()} were removed while this job started"
+        raise JobError(Reason.OUTPUT_CHANGED, cause)
+    return staged, [*preflight.warnings, *size_notices, *notices, *preflight.notices], resume_notices
+
+
+def _stage_follower(work: WorkDir, output: Output, inputs: Inputs, owns_process: bool) -> Staged:
+    """Stages another pod, once pod 0 has stored the examples and chosen the step."""
+    leader = lock.await_leader(output, work.placement.gang)
+    run = leader.provenance
+    if inputs.digest() != run.data_digest:  # A push to the Hub may have come between the two pods.
+        inputs = fetch_inputs(work.job.spec, work.inputs, run.data_revisions, [run.data_digest])
+    runs_preflight = needs_preflight(work, inputs, leader.preflight, has_checkpoint=leader.resume_step > 0)
+    _limit_imports(work, runs_preflight, owns_process)
+    staged, _ = prepare_run(work, inputs, run, output, runs_preflight)
+    if leader.preflight:
+        _check_footprint(work, leader.preflight)
+    return coordination.follow(work, output, staged, leader)
+
+
+def _limit_imports(work: WorkDir, runs_preflight: bool, owns_process: bool) -> None:
+    if owns_process and not runs_preflight and work.job.spec.graph_prefix is None:
+        disable_torch()
+
+
+def _check_footprint(work: WorkDir, preflight: Preflight) -> list[str]:
+    """Refuses a pod whose disk is too small. Returns notices about the disk and the grace period."""
+    space = Space.of(work.placement)
+    footprint = Footprint(work.job.spec, preflight.size, space.used, "never")
+    return [*footprint.check_disk(work.placement, space), *footprint.eviction_notices()]
 
 
 def _await_credentials(output: Output) -> None:
@@ -110,7 +167,7 @@ def _first_report(
     history = work.resumed_metrics(step)
     epoch_steps = steps_per_epoch(staged.data.examples, spec.training)
     resume_notices = [*resume_notices, *cadence_notices(spec, history, epoch_steps)]
-    if history and work.placement.node == 0:
+    if history and work.placement.node == 0 and not staged.is_dataset_stored:
         train_examples, _ = open_examples(work, staged.data)
         resume_notices += label_notices(spec, history, train_examples)
     for notice in resume_notices:
