@@ -127,6 +127,29 @@ def test_compressed_tensors_gives_back_what_its_library_has_rounded(preset, tmp_
     assert_reads(tmp_path, expected)
 
 
+def test_stacks_that_a_release_has_split_into_linear_layers_are_stacked_again(tmp_path):
+    """transformers has its own module for such files, which says what they mean."""
+    from transformers.quantizers.base import SequentialLlama4TextExperts
+
+    model = tiny.model("llama4_text", num_local_experts=4, head_dim=8)
+    for layer in model.model.layers:
+        layer.feed_forward.experts = SequentialLlama4TextExperts(model.config)
+    model.save_pretrained(tmp_path / "split")
+
+    def quantize(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            tensors[key] = (tensors[key] * 64).to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale"] = torch.full((1,), 1 / 64)
+            model.get_parameter(key).data = tensors[key].float() / 64
+
+    folder = edited(tmp_path / "split", tmp_path / "base", quantize, quant_method="fp8")
+    assert not stored_weights(folder).unused
+    whole = load_train_model(folder).model
+    torch.testing.assert_close(whole(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
+    stack = "model.layers.1.feed_forward.experts.gate_up_proj"
+    assert stored_weights(folder).read(stack, torch.float32, slice(2, 4)).equal(whole.get_parameter(stack)[2:])
+
+
 def bitsandbytes_release(family, folder, **options):
     # On a CPU, bitsandbytes misreads a matrix whose rows are not whole blocks of 64 values.
     plain = folder / "plain"

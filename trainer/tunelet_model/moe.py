@@ -31,7 +31,7 @@ Dispatch = Callable[[Compute, Tensor, Tensor], Tensor]
 """Sends tokens to the rank that holds their expert, and returns the outputs. Its counts are [all experts]."""
 
 
-def _takes_scaled_tokens(module: nn.Module) -> bool:
+def takes_scaled_tokens(module: nn.Module) -> bool:
     """Returns whether these are experts that are not told the routing, as Llama 4's.
 
     Their block gives every token to every expert, multiplied by its score, which is 0 for most. transformers declares
@@ -47,7 +47,7 @@ def fused_experts(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if is_fused_experts(module) or _takes_scaled_tokens(module)
+        if is_fused_experts(module) or takes_scaled_tokens(module)
     }
 
 
@@ -192,7 +192,7 @@ def _route_scaled_tokens(block: Any, hidden_states: Tensor) -> tuple[Tensor, Ten
 def patch_block(block: nn.Module) -> None:
     """Prepares the module around experts that `patch_experts` has patched."""
     patch_router(block)
-    if any(_takes_scaled_tokens(child) for child in block.children()):
+    if any(takes_scaled_tokens(child) for child in block.children()):
         patch_forward(block, partial(_route_scaled_tokens, block))
 
 

@@ -23,6 +23,7 @@ from tunelet_api.stored import inside_folder
 from tunelet_model.compat.transformers import match_stored_keys, optional_weight_patterns
 from tunelet_model.dequantization import stored_format, unsupported_variant
 from tunelet_model.quantized_formats import UnsupportedFormatError
+from tunelet_model.split_stacks import find_split_stacks
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -56,7 +57,9 @@ class StoredWeights:
         self._quantized = self._find_quantized()
         parts = {key for keys in self._quantized.values() for key in keys.values()}
         keys = (self._files.keys() - parts) | self._quantized.keys()
-        self._sources, unused = match_stored_keys(model, keys, state)
+        self._split_stacks = find_split_stacks(model, keys)
+        matrices = {key for stack in self._split_stacks.values() for expert in stack for key in expert}
+        self._sources, unused = match_stored_keys(model, (keys - matrices) | self._split_stacks.keys(), state)
         self.unused = self._without_quantization_state(unused)
         """The keys that belong to no weight of the model. Of a quantized weight, it has one key and no scales."""
         self._untie_if_stored_apart(state)
@@ -141,6 +144,8 @@ class StoredWeights:
         shape = self._shapes[name]
         if not source.converter:
             key = source.keys[None][0]
+            if key in self._split_stacks:
+                return self._read_split_stack(name, key, dtype, experts)
             if key in self._quantized:
                 return self._read_quantized(name, key, dtype, experts)
             self._check_shape(name, self._stored_shape(key), shape)
@@ -176,6 +181,17 @@ class StoredWeights:
             tensor = tensor.T.contiguous()
         self._check_shape(name, tensor.shape, torch.empty(self._shapes[name], device="meta")[experts].shape)
         return tensor
+
+    def _read_split_stack(self, name: str, key: str, dtype: torch.dtype, experts: slice) -> Tensor:
+        count, *matrix_shape = self._shapes[name]
+        self._check_shape(name, [len(self._split_stacks[key])], [count])
+        wanted = self._split_stacks[key][experts]
+        stack = torch.empty(len(wanted), *matrix_shape, dtype=dtype)
+        for index, keys in enumerate(wanted):
+            matrix = torch.cat([self._read_key(part, dtype, _ALL) for part in keys]).T
+            self._check_shape(name, matrix.shape, matrix_shape)
+            stack[index] = matrix
+        return stack
 
     def _read_key(self, key: str, dtype: torch.dtype, experts: slice) -> Tensor:
         if key in self._quantized:
