@@ -11,7 +11,7 @@ from tests.kit import gang, gpus, reference, results, tiny
 from tests.kit.gang import TRAINING
 from tests.kit.train_model import load_train_model, loss_of, probe
 from tunelet_data.example import Example
-from tunelet_model import grouped_matmul
+from tunelet_model import grouped_matmul, moe
 from tunelet_trainer.kernels import attention, linear, self_check
 
 GPU = torch.device("cuda", 0)
@@ -112,7 +112,8 @@ def test_on_blackwell_an_expert_without_tokens_gets_a_gradient_of_zero(capabilit
 
 @gpus.simulated_only
 @pytest.mark.parametrize("compute_capability", [90, 100])
-def test_experts_that_transformers_computes_get_finite_gradients(compute_capability, saved, capability):
+def test_experts_that_transformers_computes_get_finite_gradients(compute_capability, saved, capability, monkeypatch):
+    monkeypatch.setattr(moe, "plain_experts", lambda _model: {})  # As if they had a layout that we do not know.
     capability(compute_capability)
     model_dir = saved("gpt_oss", num_local_experts=32, num_experts_per_tok=1, head_dim=8, initializer_range=0.05)
     train_model = load_train_model(model_dir, GPU, method="full").bfloat16()
