@@ -33,7 +33,7 @@ def run(folder, monkeypatch, **changes):
     """Runs the folder's job manifest, with the fields of `changes` set in its sections."""
     spec = YAML(typ="safe").load(folder / "job.yaml")["spec"]
     for section, fields in changes.items():
-        spec[section] |= fields
+        spec[section] = spec.get(section, {}) | fields
     monkeypatch.chdir(folder)
     return gang.run(folder, spec["model"]["uri"], spec["data"]["train"][0], **spec)
 

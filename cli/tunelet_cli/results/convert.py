@@ -20,6 +20,7 @@ from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.chat.tokenizer import load_tokenizer
 from tunelet_model.checkpoint.reader import INDEX
 from tunelet_pod.workdir import read
+from tunelet_sidecar.export.convert import needs_base_weights
 from tunelet_sidecar.export.exporter import Exporter, fetch_checkpoint
 from tunelet_sidecar.output.folders import open_folder
 from tunelet_sidecar.output.records import describe, encode
@@ -81,7 +82,10 @@ def _fetch_source(uri: str, scratch: Path, merged: bool, storage: Storage) -> tu
 
 
 def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> Exporter:
-    model_dir = fetch_model(spec, scratch, None, weights=merged).folder
+    model = fetch_model(spec, scratch, None, weights=merged)
+    if not merged and needs_base_weights(source, model.folder):
+        model = fetch_model(spec, scratch, model.revision, weights=True)
+    model_dir = model.folder
     tokenizer_dir = model_dir if is_checkpoint(manifest) else source
     tokenizer = load_tokenizer(tokenizer_dir, spec.model.uri, spec.data.chat_template)
     save_tokenizer(tokenizer, spec.data, manifest.provenance.started_on, scratch / "tokenizer")

@@ -20,8 +20,9 @@ from tunelet_cli.manifest import UserError
 from tunelet_cli.results.convert import explain_missing_base_model, is_checkpoint, restore_spec
 from tunelet_cli.results.fetch import Result
 from tunelet_cli.terminal import printable
+from tunelet_data.chat.defaults import default_system_prompt, without_defaults
 from tunelet_data.chat.encoder import ChatEncoder
-from tunelet_data.chat.rendering import Renderer, RenderError
+from tunelet_data.chat.rendering import RenderError
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
 from tunelet_data.formats.turns import Turn
 from tunelet_model import gpus
@@ -86,12 +87,12 @@ def _parse_vector(text: str | None, width: int) -> torch.Tensor:
         raise UserError(f"this job has a graphPrefix, so --vector must be a JSON list of {width} numbers") from None
 
 
-def _generation_settings(model: Any, tokenizer: Any, stop_token: int | None, temperature: float) -> dict[str, Any]:
+def _generation_settings(model: Any, tokenizer: Any, stop_tokens: list[int], temperature: float) -> dict[str, Any]:
     """Returns the arguments for `model.generate`: greedy or sampled decoding that stops on any EOS token."""
     model_eos = model.generation_config.eos_token_id
     if not isinstance(model_eos, list):
         model_eos = [model_eos]
-    eos_tokens = {stop_token, tokenizer.eos_token_id, *model_eos} - {None}
+    eos_tokens = {*stop_tokens, tokenizer.eos_token_id, *model_eos} - {None}
     settings = {
         "eos_token_id": list(eos_tokens) or None,
         "do_sample": temperature > 0,
@@ -107,13 +108,13 @@ class _Generator:
     """Answers prompts with the result in `folder`. `today` is the date that the chat template saw in training."""
 
     def __init__(self, folder: Path, spec: Spec, today: date, scratch: Path, options: Options) -> None:
-        tokenizer = load_tokenizer(folder, str(folder))
+        tokenizer = without_defaults(load_tokenizer(folder, str(folder)), spec.data, today)
         encoder = ChatEncoder(tokenizer, spec.data, today)
         self._tokenizer = tokenizer
-        self._render = Renderer(tokenizer, today)
+        self._render = encoder.render
         self._options = options
         self._is_raw = options.raw or spec.data.is_plain_text
-        self._system = spec.data.system_prompt if options.system is None else options.system
+        self._system = default_system_prompt(spec.data) if options.system is None else options.system
 
         # The flags are validated before the base model is downloaded.
         is_adapter = (folder / ADAPTER_CONFIG).exists()
@@ -131,7 +132,7 @@ class _Generator:
         self._max_positions = position_limit(base)
         self._prefix_model = PrefixModel(self._model, tokenizer, projection) if projection else None
 
-        self._settings = _generation_settings(self._model, tokenizer, encoder.stop_token, options.temperature)
+        self._settings = _generation_settings(self._model, tokenizer, encoder.stop_tokens, options.temperature)
         self._stop_text = ""
         if encoder.stop_token is None and encoder.stop_text and not self._is_raw:
             self._stop_text = encoder.stop_text

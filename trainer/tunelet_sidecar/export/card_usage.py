@@ -5,6 +5,7 @@ import shlex
 from typing import NamedTuple
 
 from tunelet_api.spec import Lora, Quantization, Spec
+from tunelet_data.chat.defaults import default_system_prompt
 from tunelet_pod.workdir import Staged
 from tunelet_sidecar.storage import is_path
 
@@ -71,8 +72,9 @@ def _base_model_code(spec: Spec, staged: Staged, base: _Base, dtype: str | None)
 
 def _example_messages(spec: Spec) -> list[dict[str, str]]:
     messages = [{"role": "user", "content": "..."}]
-    if spec.data.system_prompt:
-        messages.insert(0, {"role": "system", "content": spec.data.system_prompt})
+    system_prompt = default_system_prompt(spec.data)
+    if system_prompt:
+        messages.insert(0, {"role": "system", "content": system_prompt})
     return messages
 
 
