@@ -1,8 +1,9 @@
-"""Writes the files that follow from `tunelet_api`: the CRD, the spec reference and two tables in the docs."""
+"""Writes the files that follow from the code: the CRD, the spec reference and three tables in the docs."""
 
 import io
 import json
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -13,7 +14,8 @@ from tunelet_api.spec.combinations import CONFLICTS
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Generated from api/tunelet_api by `make generate`."
-TABLE_MARK = f"<!-- From here on: {NOTICE} -->\n"
+TABLE_MARK = "<!-- From here on: Generated from {source} by `make generate`. -->\n"
+FAMILIES = "tests/training/families.toml"
 REFERENCE_INTRODUCTION = """\
 # FineTuneJob reference
 
@@ -71,13 +73,22 @@ def reference() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _page_with_table(page: str, head: list[str], rows: list[list[str]]) -> dict[Path, str]:
+def _families() -> Iterator[list[str]]:
+    for family in tomllib.loads((ROOT / FAMILIES).read_text(encoding="utf-8")).values():
+        jobs = [f"**{job}**" if job in family.get("quick", ()) else job for job in family["jobs"]]
+        yield [family["title"], f"`{family['class']}`", family["has"], "; ".join(jobs)]
+
+
+def _page_with_table(
+    page: str, head: list[str], rows: Iterable[list[str]], source: str = "api/tunelet_api"
+) -> dict[Path, str]:
     """Returns a page with everything after its `TABLE_MARK` replaced by this table."""
-    prose = (ROOT / page).read_text(encoding="utf-8").partition(TABLE_MARK)[0]
+    mark = TABLE_MARK.format(source=source)
+    prose = (ROOT / page).read_text(encoding="utf-8").partition(mark)[0]
     header, *body = (f"| {' | '.join(cells)} |" for cells in (head, *rows))
     separator = "|---" * len(head) + "|"
     table = "\n".join([header, separator, *body])
-    return {ROOT / page: f"{prose}{TABLE_MARK}\n{table}\n"}
+    return {ROOT / page: f"{prose}{mark}\n{table}\n"}
 
 
 def generated() -> dict[Path, str]:
@@ -91,6 +102,7 @@ def generated() -> dict[Path, str]:
         ROOT / "docs/reference.md": reference(),
         **_page_with_table("docs/failure-modes.md", ["reason", "the job", "advice in the message"], reasons),
         **_page_with_table("docs/layouts.md", ["this", "with this", "why", "instead"], conflicts),
+        **_page_with_table("docs/models.md", ["family", "class", "has", "whole jobs"], _families(), FAMILIES),
     }
 
 

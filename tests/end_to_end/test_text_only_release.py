@@ -1,6 +1,7 @@
 """Release 0.1.0 trained Qwen3.5 as its text-only class. What it stored opens in the published class.
 
-That release's own `tunelet run` made the two outputs, which must never be made again. Their last checkpoint is left out.
+That release's own `tunelet run` made the two outputs, which must never be made again.
+Their last checkpoint is left out.
 """
 
 import shutil

@@ -1,14 +1,17 @@
-"""A quantized release, the less common layouts of experts and LongRoPE on a GPU, against plain peft on the CPU."""
+"""Quantized releases, towers, less common experts and LongRoPE on a GPU, against plain peft on the CPU."""
 
+import json
 from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
-from tests.kit import families, gang, gpus, results
+from tests.kit import families, gang, gpus, published, results
 from tests.kit.releases import Release, load_published
 from tests.kit.train_model import load_train_model, probe, scores_of
+from tests.training import test_rewritten_history as history
 from tunelet_data.example import Example
 
 pytestmark = pytest.mark.slow
@@ -43,3 +46,20 @@ def test_longrope_scores_a_short_example_beside_a_long_one_as_it_is_alone(tmp_pa
     for ids, ours in zip(rows, log_probs, strict=True):
         ids = torch.from_numpy(ids).long()[None]
         assert -ours.mean().item() == pytest.approx(plain(ids, labels=ids).loss.item(), rel=1e-5)
+
+
+def test_a_model_with_towers_trains_answers_that_each_have_a_sequence_of_their_own(tmp_path):
+    family = published.Family("gemma3-4b", tmp_path)
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in history.CHATS))
+    sections = {
+        "model": {"dtype": "float32"},
+        "data": history.DATA | {"validation": [str(rows)]},
+        "training": history.TRAINING,
+        "parallel": gpus.layout("fsdp", 2),
+    }
+    final = gang.train(tmp_path, family.folder, rows, **sections) / "final"
+    tokenizer = AutoTokenizer.from_pretrained(final)
+    first, *_, last = results.metrics(final)
+    assert first["loss"] == pytest.approx(history.served_loss(family.load(), tokenizer), rel=1e-4)
+    assert last["evalLoss"] == pytest.approx(history.served_loss(family.with_adapter(final), tokenizer), rel=1e-4)

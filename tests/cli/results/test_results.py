@@ -65,8 +65,10 @@ def test_a_folder_manifest_cannot_name_a_file_outside_the_folder(output, tmp_pat
         pull(locate(tmp_path / "final"), tmp_path / "pulled")
 
 
-def plain_answer(model, text):
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+def plain_answer(model, text, system="Be brief."):
+    messages = [{"role": "user", "content": text}]
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
     prompt = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     with torch.no_grad():
         tokens = model.generate(**prompt, max_new_tokens=6, do_sample=False, eos_token_id=[1, 2])
@@ -84,3 +86,12 @@ def test_generate_answers_as_plain_peft_does_with_the_jobs_system_prompt(output,
     assert capsys.readouterr().out == f"{after[0]}\n"
     generate(locate(output), ["red"], None, replace(options, compare=True))
     assert capsys.readouterr().out == f"before: {before}\nafter:  {after[0]}\n"
+
+
+def test_an_empty_system_prompt_turns_off_the_default_of_the_exported_template(output, tiny_model, capsys):
+    model = results.load_strictly(tiny_model, output / "final")
+    expected = plain_answer(model, "red", system=None)
+    assert expected != plain_answer(model, "red")
+    options = Options(system="", max_new_tokens=6, temperature=0, raw=False, compare=False, vector=None)
+    generate(locate(output), ["red"], None, options)
+    assert capsys.readouterr().out == f"{printable(expected)}\n"
