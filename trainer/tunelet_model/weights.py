@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -184,6 +185,9 @@ class StoredWeights:
         return [byte_range for key in keys for byte_range in self._key_ranges(key, _ALL)]
 
     def _key_ranges(self, key: str, experts: slice) -> list[ByteRange]:
+        if key in self._split_stacks:
+            matrices_of_experts = chain.from_iterable(self._split_stacks[key][experts])
+            return [byte_range for matrix in matrices_of_experts for byte_range in self._key_ranges(matrix, _ALL)]
         slices = [(key, experts)]
         if key in self._quantized:
             parts = list(self._quantized[key].values())
