@@ -211,7 +211,8 @@ MOVED: dict[str, dict[str, str]] = {
         "tunelet_model.onednn": "serves=supports product=matmul plus_product=add_matmul",
     },
     "tunelet_trainer.kernels.prefixes": {
-        "tunelet_trainer.kernels.packing": "Strand=PackedSequence common_length lay_out=pack",
+        "tunelet_data.example": "common_length",
+        "tunelet_trainer.kernels.packing": "Strand=PackedSequence lay_out=pack",
     },
     "tunelet_trainer.launcher": {"tunelet_trainer.launch.launcher": "main"},
     "tunelet_trainer.memory": {},

@@ -15,6 +15,7 @@ FIELDS = (
     "model.dtype",
     "model.quantization",
     "method",
+    "objective",
     "lora.rank",
     "lora.alpha",
     "lora.dropout",

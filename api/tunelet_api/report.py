@@ -58,15 +58,25 @@ class Progress(Record):
     percent: int
     """Percentage of the steps that are done."""
     loss: float | None = None
-    """Mean loss per trained token in the last step."""
+    """Mean loss in the last step: per trained token or, in preference tuning, per pair or labelled answer."""
     eval_loss: float | None = None
-    """Mean loss per trained token of the validation data, at its last evaluation."""
+    """The same loss of the validation data, at its last evaluation."""
     best_eval_loss: float | None = None
     """The lowest `evalLoss` so far."""
     best_step: int | None = None
     """The step with the lowest `evalLoss`."""
     exact_match: float | None = None
     """With `evaluation.exactMatch`, the fraction of correct answers at the last evaluation."""
+    reward_accuracy: float | None = None
+    """In preference tuning, the fraction of the last step's preferences that the model's rewards agree with."""
+    reward_margin: float | None = None
+    """In preference tuning, the last step's mean reward of the chosen answers, less that of the rejected ones."""
+    eval_reward_accuracy: float | None = None
+    """`rewardAccuracy` of the validation data, at its last evaluation."""
+    eval_reward_margin: float | None = None
+    """`rewardMargin` of the validation data, at its last evaluation."""
+    reference_percent: int | None = None
+    """Before step 1 of DPO, IPO and KTO, the percentage of the reference's log-probabilities that are computed."""
     tokens_per_second: int | None = None
     """Throughput without padding, summed over all ranks and averaged over the last 20 steps."""
     eta_seconds: int | None = None
@@ -88,6 +98,8 @@ class Progress(Record):
             return cls.at(0, total_steps, None)
         last = history[-1]
         progress = cls.at(last.step, total_steps, last.loss)
+        progress.reward_accuracy = _rounded(last.of_objective("rewardAccuracy"))
+        progress.reward_margin = _rounded(last.of_objective("rewardMargin"))
         has_every_step = len(history) == last.step
         if has_every_step:
             progress.loss_curve = loss_curve([0, *accumulate(metrics.loss for metrics in history)])
@@ -96,6 +108,8 @@ class Progress(Record):
             last_evaluated = next(metrics for metrics in reversed(history) if metrics.eval_loss is not None)
             progress.eval_loss = _rounded(last_evaluated.eval_loss)
             progress.exact_match = _rounded(last_evaluated.exact_match)
+            progress.eval_reward_accuracy = _rounded(last_evaluated.of_objective("evalRewardAccuracy"))
+            progress.eval_reward_margin = _rounded(last_evaluated.of_objective("evalRewardMargin"))
             progress.best_eval_loss = _rounded(best.eval_loss)
             progress.best_step = best.step
         return progress
@@ -124,7 +138,7 @@ class DataCounts(Record):
     truncated: int
     """Examples truncated to `data.maxLength`, or to the model's context length."""
     dropped: int
-    """Rows left out: overlong, or without a token to train."""
+    """Rows left out: overlong, without a token to train, or a pair of equal answers."""
     validation_examples: int | None = None
     """Rows that are evaluated on. The other counts include the files of `data.validation` too."""
     skipped: int | None = None

@@ -20,6 +20,7 @@ ADAPTER_CONFIG: Final = "adapter_config.json"
 ADAPTER_WEIGHTS: Final = "adapter_model.safetensors"
 PROJECTION_FILE: Final = "graph_prefix.safetensors"
 TRAINED_ON: Final = "trained_on.json"
+REFERENCE: Final = "reference.safetensors"
 CHECKPOINTS: Final = "checkpoints"
 EXPORTS: Final = "exports"
 PREPARED: Final = "prepared"
@@ -33,7 +34,7 @@ TENSORBOARD: Final = "tensorboard"
 
 # Patterns for the names that a job may write in each kind of folder.
 _IN_BOTH = (MANIFEST, METRICS, ADAPTER_CONFIG, TRAINED_ON, "config.json", "generation_config.json")
-_CHECKPOINT_FILES = (*_IN_BOTH, ".metadata", "__*.distcp")
+_CHECKPOINT_FILES = (*_IN_BOTH, REFERENCE, ".metadata", "__*.distcp")
 _EXPORT_FILES = (
     *(*_IN_BOTH, JOB_FILE, "README.md", "loss.svg", ADAPTER_WEIGHTS, PROJECTION_FILE, "model*.safetensors*"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -211,6 +212,10 @@ class StepMetrics(Record):
     seconds: float
     eval_loss: float | None = None
     exact_match: float | None = None
+
+    def of_objective(self, name: str) -> float | None:
+        """Returns one of the objective's own metrics, such as `rewardAccuracy`, if this step has it."""
+        return self.__pydantic_extra__.get(name)
 
 
 def parse_metrics(content: bytes) -> list[StepMetrics]:

@@ -25,7 +25,7 @@ _BLOCK_ROWS = 2**17
 
 def _hash(conversation: Conversation, system_prompt: str | None) -> bytes:
     """Returns 8 bytes for what the row says, without the `system_prompt` that the job or the source gave it."""
-    turns = conversation.turns
+    turns = conversation.turns + (conversation.rejected or [])[-1:]
     if system_prompt and turns[0] == Turn("system", system_prompt):
         turns = turns[1:]
     messages = [(turn.role, turn.content, [(call.name, call.arguments) for call in turn.tool_calls]) for turn in turns]

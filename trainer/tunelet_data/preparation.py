@@ -13,6 +13,7 @@ from tunelet_api.spec import Data
 from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.example import Example
 from tunelet_data.formats.turns import BadRow, Conversation
+from tunelet_data.preferences import has_equal_answers, pair_of
 from tunelet_data.readers.graph import EmbeddingTable
 from tunelet_data.readers.values import data_error
 
@@ -62,6 +63,10 @@ class Preparation:
         self.notices: dict[str, None] = {}
         """An ordered set of messages for `status.notices`."""
         self.has_dialogues = False
+        self.labels: Counter[bool] = Counter()
+        """In preference tuning, how many of the examples' answers are desirable, and how many are not."""
+        self._equal_pairs: Counter[str] = Counter()
+        self._first_equal_pair: dict[str, str] = {}
         self._shortest_partial = math.inf
 
     def __iter__(self) -> Iterator[Example]:
@@ -75,7 +80,7 @@ class Preparation:
                 self._skip(conversation.error)
                 continue
             try:
-                untruncated = self._encode(conversation)
+                untruncated, notices = self._encode(conversation)
             except JobError as error:
                 self._skip(error)
                 continue
@@ -87,12 +92,18 @@ class Preparation:
             if overlong and self.data.overlong == "fail":
                 problem = f"{self.describe_length(length)} tokens, more than {self._limit_name} ({self._limit})"
                 raise data_error(conversation.location, problem)
-            self._record_row(conversation, length)
+            self._record_row(conversation, length, notices)
 
             example = untruncated.truncated(self._limit)
-            if (overlong and self.data.overlong == "drop") or not example.loss_mask.any():
+            answers = example.answers()
+            if (overlong and self.data.overlong == "drop") or not all(answer.loss_mask.any() for answer in answers):
                 self.counts.dropped += 1
                 continue
+            if has_equal_answers(example):
+                self._drop_equal_pair(conversation.location, is_cut=not has_equal_answers(untruncated))
+                continue
+            if example.desirable is not None:
+                self.labels.update(bool(answer.desirable) for answer in answers)
             self.counts.examples += 1
             if overlong:
                 self.counts.truncated += 1
@@ -101,16 +112,37 @@ class Preparation:
             self.longest = max(self.longest, example.longest)
             yield conversation, example
 
+        self.notices = dict.fromkeys(self._equal_pair_notices()) | self.notices
         if 100 * self._skipped > _MAX_SKIPPED_PERCENT * self.counts.rows:
             raise self._too_many_bad_rows_error()
         if not self.counts.examples:
             raise self._no_examples_error()
 
-    def _encode(self, conversation: Conversation) -> Example:
+    def _encode(self, conversation: Conversation) -> tuple[Example, list[str]]:
+        """Returns the row's example, and the chat template's notices about it."""
         example = self._encoder.encode(conversation)
+        notices = list(self._encoder.notices(conversation))
+        if conversation.rejected:
+            rejected = replace(conversation, turns=conversation.rejected)
+            example = pair_of(example, self._encoder.encode(rejected), conversation.is_plain_text)
+            notices += self._encoder.notices(rejected)
+        elif conversation.is_desirable is not None:
+            example = example.labelled(conversation.is_desirable)
         if self.table and conversation.graph_id is not None:
-            return replace(example, prefix=self.table.vector(conversation.graph_id, conversation.location))
-        return example
+            example = replace(example, prefix=self.table.vector(conversation.graph_id, conversation.location))
+        return example, notices
+
+    def _drop_equal_pair(self, location: str, is_cut: bool) -> None:
+        cause = f"differ only beyond {self._limit_name} ({self._limit})" if is_cut else "are the same"
+        self.counts.dropped += 1
+        self._equal_pairs[cause] += 1
+        self._first_equal_pair.setdefault(cause, location)
+
+    def _equal_pair_notices(self) -> list[str]:
+        return [
+            f"Dropped {count} of {self.counts.rows} pairs, whose answers {cause}; first {self._first_equal_pair[cause]}"
+            for cause, count in self._equal_pairs.items()
+        ]
 
     @property
     def _skipped(self) -> int:
@@ -128,11 +160,11 @@ class Preparation:
         """Returns one of `lengths` as text. The length of a row that was tokenized only in part is a lower bound."""
         return f"{length} or more" if length >= self._shortest_partial else str(length)
 
-    def _record_row(self, conversation: Conversation, length: int) -> None:
+    def _record_row(self, conversation: Conversation, length: int, notices: list[str]) -> None:
         self.lengths[length] += 1
         if not conversation.is_plain_text:
             self.has_dialogues = True
-        for notice in (*self._encoder.notices(conversation), *conversation.notices):
+        for notice in (*notices, *conversation.notices):
             self.notices[notice] = None
         if length > self._limit and self._limit < self.data.max_length:
             self.notices[f"The model has positions for {self._limit} tokens, which caps data.maxLength"] = None
@@ -145,6 +177,8 @@ class Preparation:
         )
 
     def _no_examples_error(self) -> JobError:
+        if self._equal_pairs:
+            return JobError(Reason.DATA_INVALID, f"No pair of {self.name} is left. {self._equal_pair_notices()[0]}")
         if max(self.lengths) > self._limit:
             shortest = self.describe_length(min(self.lengths))
             longest = self.describe_length(max(self.lengths))

@@ -28,7 +28,8 @@ def total_steps(examples: int, training: Training) -> int:
 
 
 @lru_cache(maxsize=1)
-def _epoch_order(examples: int, seed: int, epoch: int, shuffle: bool) -> NDArray[np.int64]:
+def epoch_order(examples: int, seed: int, epoch: int, shuffle: bool) -> NDArray[np.int64]:
+    """Returns the indices of all examples, as an epoch visits them. Epochs are counted from 0."""
     # NumPy promises that RandomState, unlike Generator, gives the same stream in every version.
     return np.random.RandomState([seed, epoch]).permutation(examples) if shuffle else np.arange(examples)
 
@@ -37,13 +38,13 @@ def step_examples(step: int, examples: int, spec: Spec) -> list[int]:
     """Returns the indices of the examples in a step, which is counted from 1. An epoch's last batch may be short."""
     epoch, batch = divmod(step - 1, steps_per_epoch(examples, spec.training))
     size = spec.training.global_batch_size
-    order = _epoch_order(examples, spec.training.seed, epoch, spec.data.shuffle)
+    order = epoch_order(examples, spec.training.seed, epoch, spec.data.shuffle)
     return [int(index) for index in order[batch * size : (batch + 1) * size]]
 
 
 def trained_examples(examples: int, steps: int, spec: Spec) -> NDArray[np.int64]:
     """Returns the indices of the examples that any step uses, each once."""
-    order = _epoch_order(examples, spec.training.seed, 0, spec.data.shuffle)
+    order = epoch_order(examples, spec.training.seed, 0, spec.data.shuffle)
     return order[: steps * spec.training.global_batch_size]
 
 

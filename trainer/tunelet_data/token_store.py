@@ -8,6 +8,7 @@
 | `longest`  | int64   | `[examples]`, of its sequences         |
 | `targets`  | int32   | `[examples]`, the sum of its loss mask |
 | `starts`   | int64   | where in `ids` `Example.starts` are    |
+| `labels`   | int32   | `[examples]` or empty: `desirable`     |
 | `prefixes` | float32 | `[examples, embedding_width]` or empty |
 """
 
@@ -31,6 +32,7 @@ _LENGTHS = "lengths"
 _LONGEST = "longest"
 _TARGETS = "targets"
 _STARTS = "starts"
+_LABELS = "labels"
 _PREFIXES = "prefixes"
 
 
@@ -44,6 +46,7 @@ def write_examples(examples: Iterable[Example], folder: Path) -> None:
         (folder / _LONGEST).open("wb") as longest,
         (folder / _TARGETS).open("wb") as targets,
         (folder / _STARTS).open("wb") as starts,
+        (folder / _LABELS).open("wb") as labels,
         (folder / _PREFIXES).open("wb") as prefixes,
     ):
         offset = 0
@@ -56,6 +59,8 @@ def write_examples(examples: Iterable[Example], folder: Path) -> None:
             for start in example.starts:
                 starts.write(np.int64(offset + start).tobytes())
             offset += len(example)
+            if example.desirable is not None:
+                labels.write(np.int32(example.desirable).tobytes())
             if example.prefix is not None:
                 prefixes.write(example.prefix.tobytes())
 
@@ -77,6 +82,7 @@ class Examples:
         self._ends.cumsum(out=self._ends)
         self._starts = np.fromfile(folder / _STARTS, dtype=np.int64)
         self._indices = np.arange(len(self._ends)) if indices is None else indices
+        self._has_labels = (folder / _LABELS).stat().st_size > 0
         self._prefix_width = (folder / _PREFIXES).stat().st_size // (4 * len(self._ends))
 
     def __len__(self) -> int:
@@ -102,7 +108,9 @@ class Examples:
         if self._prefix_width:
             prefix = self._read(_PREFIXES, np.float32, index * self._prefix_width, self._prefix_width)
         first, last = self._starts.searchsorted([start, end])
-        return Example(ids, loss_mask, prefix, starts=tuple((self._starts[first:last] - start).tolist()))
+        starts = tuple((self._starts[first:last] - start).tolist())
+        desirable = int(self._read(_LABELS, np.int32, index, 1)[0]) if self._has_labels else None
+        return Example(ids, loss_mask, prefix, starts=starts, desirable=desirable)
 
     def _read(self, name: str, dtype: type[Scalar], start: int, count: int) -> NDArray[Scalar]:
         return np.fromfile(self._folder / name, dtype=dtype, count=count, offset=start * np.dtype(dtype).itemsize)

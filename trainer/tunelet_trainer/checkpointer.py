@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tunelet_api.stored import METRICS
+from tunelet_data.reference import Reference
 from tunelet_model.checkpoint.writer import ShardWriter, copy_to_host
 from tunelet_model.compat.torch import copy_tensors
 from tunelet_pod import heartbeat
@@ -36,8 +37,9 @@ def _host_buffer(chunk: Tensor) -> Tensor:
 class Checkpointer:
     """Saves this rank's shards into the work directory, from where the sidecar uploads them."""
 
-    def __init__(self, work: WorkDir, world: World, train_step: TrainStep) -> None:
+    def __init__(self, work: WorkDir, world: World, train_step: TrainStep, reference: Reference | None = None) -> None:
         self._work = work
+        self._reference = reference
         self._world = world
         self._train_model = train_step.train_model
         self._base_fingerprint = None
@@ -100,6 +102,8 @@ class Checkpointer:
             revision = work.staged.provenance.model_revision
             self._train_model.save_config(folder, work.staged.model_name, revision, self._base_fingerprint)
             (folder / METRICS).write_bytes(work.metrics.read_bytes()[:metrics_size])
+            if self._reference:
+                self._reference.save(folder)
         world.all_reduce_sum(torch.zeros(1), world.checkpoint_group)  # A barrier: all ranks have written.
         if world.is_local_rank_zero:
             work.hold_checkpoint(step)

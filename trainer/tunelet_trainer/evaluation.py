@@ -1,12 +1,14 @@
 """Evaluation on the validation data. Each example counts once, however many ranks there are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 
 from tunelet_data.example import Example
+from tunelet_data.reference import ReferencedExamples
 from tunelet_data.token_store import Examples
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.step import TrainStep
@@ -41,25 +43,32 @@ def exact_answers(examples: Sequence[Example], is_top1: Sequence[bool]) -> int:
 
 
 def evaluate(
-    examples: Examples, train_step: TrainStep, world: World, must_stop: Callable[[], bool]
+    examples: Examples | ReferencedExamples, train_step: TrainStep, world: World, must_stop: Callable[[], bool]
 ) -> EvaluationResult | None:
     """Scores all examples, or returns None as soon as `must_stop` holds on any rank."""
     objective = train_step.objective
     batch_size = _EXAMPLES_PER_RANK * world.dims.dp
+    stopped = False
+
+    def batches() -> Iterator[list[Example]]:
+        nonlocal stopped
+        for start in range(0, len(examples), batch_size):
+            stopped = stopped or world.any_rank(must_stop())
+            if not stopped:
+                yield [examples[index] for index in range(start, min(start + batch_size, len(examples)))]
+
+    objective.begin(chain.from_iterable(batches()), train_step.log_probs_of)
     normalizer = 0.0
     totals = torch.zeros(2 + len(objective.metric_names), dtype=torch.float64)  # Exact answers, loss, metrics.
-    for start in range(0, len(examples), batch_size):
-        stops = world.any_rank(must_stop())
-        if stops:
-            return None
-        end = min(start + batch_size, len(examples))
-        samples = objective.samples([examples[index] for index in range(start, end)])
+    for samples in map(objective.samples, batches()):
         normalizer += objective.normalizer(samples)
         for scored in train_step.score(samples):
             totals[0] += exact_answers(scored.examples, scored.is_top1.tolist())
             totals[1:] += scored.sums.cpu()
+    if stopped:
+        return None
     if not normalizer > 0:
         raise ValueError(f"{type(objective).__name__}.normalizer is {normalizer} for the validation data")
     exact, loss, *metrics = world.all_reduce_sum(totals).tolist()
     means = {name: total / normalizer for name, total in zip(objective.metric_names, metrics, strict=True)}
-    return EvaluationResult(loss / normalizer, exact / len(examples), means)
+    return EvaluationResult(loss / normalizer, exact / len(examples), objective.reported(means))

@@ -5,9 +5,13 @@ import time
 from collections.abc import Callable
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import Spec
 from tunelet_api.stored import StepMetrics, best_of
+from tunelet_data.chat.tokenizer import position_limit
+from tunelet_data.example import Example
+from tunelet_data.reference import Reference
 from tunelet_data.sampler import is_due, step_examples, steps_per_epoch, trained_examples
-from tunelet_data.token_store import open_examples
+from tunelet_data.token_store import Examples, open_examples
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.checkpointer import Checkpointer
@@ -27,6 +31,25 @@ def register_step_pre_hook(hook: Callable[["Trainer", int], object]) -> None:
     _step_pre_hooks.append(hook)
 
 
+def _longest_sample(examples: Examples, steps: int, spec: Spec) -> Example:
+    """Returns the longest sequence that is trained on or, in preference tuning, the longest row."""
+    used = trained_examples(len(examples), steps, spec)
+    if spec.objective_type != "sft":
+        return examples[used[examples.lengths[used].argmax()]]
+    return max(examples[used[examples.longest[used].argmax()]].sequences(), key=len)
+
+
+def _open_reference(work: WorkDir, train: Examples, validation: Examples | None) -> Reference:
+    """Returns the reference's log-probabilities from the checkpoint or, for a new run, yet to be computed."""
+    spec = work.job.spec
+    positions = position_limit(work.staged.model_dir)
+    max_length = min(spec.data.max_length, positions - bool(spec.graph_prefix)) if positions else spec.data.max_length
+    reference = Reference(train, validation, work.staged.total_steps, spec, max_length)
+    if work.staged.resume_step:
+        reference.load(work.resume)
+    return reference
+
+
 class Trainer:
     """Runs a job's steps on one rank."""
 
@@ -35,13 +58,14 @@ class Trainer:
         self.world = world
         self._spec = work.job.spec
         self._total_steps = work.staged.total_steps
-        self._examples, self._validation = open_examples(work)
-        self._steps_per_epoch = steps_per_epoch(len(self._examples), self._spec.training)
-        used = trained_examples(len(self._examples), self._total_steps, self._spec)
-        longest = max(self._examples[used[self._examples.longest[used].argmax()]].sequences(), key=len)
-        self.train_step = TrainStep(work, world, longest)
+        train, validation = open_examples(work)
+        self._reference = _open_reference(work, train, validation) if self._spec.needs_reference else None
+        self._examples = self._reference.train if self._reference else train
+        self._validation = self._reference.validation if self._reference else validation
+        self._steps_per_epoch = steps_per_epoch(len(train), self._spec.training)
+        self.train_step = TrainStep(work, world, _longest_sample(train, self._total_steps, self._spec))
         self._transport = nccl.transport() if world.size > 1 else None
-        self._checkpointer = Checkpointer(work, world, self.train_step)
+        self._checkpointer = Checkpointer(work, world, self.train_step, self._reference)
         self._saved_at = time.monotonic()
 
     def run(self) -> None:
@@ -58,6 +82,8 @@ class Trainer:
         if self.world.rank == 0:
             self._log_setup(trainable)
         recorder = Recorder(self.work, trainable, history, self._notices) if self.world.is_local_rank_zero else None
+        if not history and not self._compute_reference(recorder):
+            return
         best = best_of(history)
         self._saved_at = time.monotonic()
         for step in range(self.work.staged.resume_step + 1, self._total_steps + 1):
@@ -73,6 +99,15 @@ class Trainer:
                 break
             self._prepare_checkpoint(step + 1, metrics.seconds)
         self._checkpointer.check(wait=True)
+
+    def _compute_reference(self, recorder: Recorder | None) -> bool:
+        """Runs the untrained model over the data, if the objective needs that. Returns False if it was stopped."""
+        for percent in self._reference.compute(self.train_step.log_probs_of) if self._reference else ():
+            if recorder:
+                recorder.record_reference(percent)
+            if percent < 100 and self.world.any_rank(self.work.stop_requested()):
+                return False
+        return True
 
     def _resumed_history(self) -> list[StepMetrics]:
         history = self.work.resumed_metrics(self.work.staged.resume_step)
@@ -124,6 +159,8 @@ class Trainer:
             setattr(metrics, evaluation_name(name), value)
 
     def _checkpoint_due(self, step: int, in_seconds: float = 0) -> bool:
+        if step == 1 and self._reference:  # So that a failure does not lose the reference's log-probabilities.
+            return True
         since_last = time.monotonic() - self._saved_at + in_seconds
         return checkpoint_due(step, self._steps_per_epoch, since_last, self._spec.checkpoint)
 

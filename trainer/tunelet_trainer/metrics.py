@@ -21,6 +21,12 @@ def _line(metrics: StepMetrics) -> str:
     return metrics.model_dump_json(exclude_none=True) + "\n"
 
 
+def _logged(metrics: StepMetrics, *names: str) -> str:
+    """Returns those of an objective's metrics that the step has, as text to append to a log line."""
+    values = {name: metrics.of_objective(name) for name in names}
+    return "".join(f" {name} {value:.3f}" for name, value in values.items() if value is not None)
+
+
 class Recorder:
     """Records a pod's metrics. It starts from the checkpoint's lines, so a repeated step is in the file once."""
 
@@ -30,11 +36,23 @@ class Recorder:
         self._notices = notices
         self._work = work
         self._trainable = trainable_parameters
+        self._reference_percent = -1
         self._recent: deque[StepMetrics] = deque(maxlen=20)
         self._loss_sums = [0, *accumulate(line.loss for line in history)]
         self._evaluated = [line for line in history if line.eval_loss is not None]
         work.metrics.write_text("".join(map(_line, history)), encoding="utf-8")
         self._publish(Progress.after(history, work.staged.total_steps))
+
+    def record_reference(self, percent: int) -> None:
+        """Updates the progress of computing the reference's log-probabilities, and logs every tenth of it."""
+        if percent == self._reference_percent:
+            return
+        progress = Progress.after([], self._work.staged.total_steps)
+        progress.reference_percent = percent
+        self._publish(progress)
+        if self._work.placement.node == 0 and percent // 10 > self._reference_percent // 10:
+            log.info("The reference's log-probabilities are %d%% computed", percent)
+        self._reference_percent = percent
 
     def record(self, metrics: StepMetrics) -> None:
         """Appends a step's line, updates the progress, and logs it."""
@@ -53,10 +71,13 @@ class Recorder:
         progress.peak_memory_bytes = _peak_memory()
         self._publish(progress)
         if self._work.placement.node == 0:
-            log.info("step %d/%d loss %.4f gradNorm %.3f", metrics.step, total, metrics.loss, metrics.grad_norm)
+            rewards = _logged(metrics, "rewardAccuracy", "rewardMargin")
+            step = f"{metrics.step}/{total}"
+            log.info("step %s loss %.4f gradNorm %.3f%s", step, metrics.loss, metrics.grad_norm, rewards)
             if metrics.eval_loss is not None:
                 exact = "" if metrics.exact_match is None else f" exactMatch {metrics.exact_match:.4f}"
-                log.info("after %d steps evalLoss %.4f%s", metrics.step, metrics.eval_loss, exact)
+                rewards = _logged(metrics, "evalRewardAccuracy", "evalRewardMargin")
+                log.info("after %d steps evalLoss %.4f%s%s", metrics.step, metrics.eval_loss, exact, rewards)
 
     def _publish(self, progress: Progress) -> None:
         report = Report(progress=progress, trainable_parameters=self._trainable, notices=self._notices() or None)

@@ -145,7 +145,8 @@ class MicroBatcher:
         fitting = self._longest_that_fits(tokens)
         if not fitting:
             return JobError(Reason.GPU_OUT_OF_MEMORY, f"{message}, nor does a short one")
-        message += f". With data.maxLength: {fitting} it does"
+        answers = 1 if self._train_model.spec.objective_type == "sft" else 2
+        message += f". With data.maxLength: {fitting // answers} it does"
         if not self._train_model.spec.training.gradient_checkpointing:
             message += ", and training.gradientCheckpointing frees memory for longer ones"
         return JobError(Reason.GPU_OUT_OF_MEMORY, message)

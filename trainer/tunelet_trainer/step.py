@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tunelet_api.reasons import JobError, Reason
@@ -20,7 +22,7 @@ from tunelet_trainer.forward import score_tokens
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, TokenScores
 from tunelet_trainer.kernels.probe import probe_kernels
 from tunelet_trainer.micro_batch_size import MicroBatcher
-from tunelet_trainer.objectives.base import Sample, examples_of
+from tunelet_trainer.objectives.base import Sample, examples_of, summed_by_example
 from tunelet_trainer.objectives.registry import objective_for
 from tunelet_trainer.parallel.out_of_memory import Recovery
 from tunelet_trainer.parallel.parallelize import parallelize
@@ -53,7 +55,7 @@ class TrainStep:
     def __init__(self, work: WorkDir, world: World, longest: Example) -> None:
         """Loads the model, chooses the kernels and the micro-batch size, and loads the checkpoint to resume from.
 
-        `longest` is the longest sequence that the job will train on.
+        `longest` has the most tokens that the job will need in one micro-batch.
         """
         self._world = world
         self._seed = work.job.spec.training.seed
@@ -146,6 +148,7 @@ class TrainStep:
         normalizer = self.objective.normalizer(samples)
         if not normalizer > 0:
             raise ValueError(f"{type(self.objective).__name__}.normalizer is {normalizer} at step {step}")
+        self.objective.begin(examples, self.log_probs_of)
         seed = seed_from(self._seed, step, self._world.dp_rank)
 
         def step_on(micro_batches: list[list[Sample]]) -> tuple[list[float], float]:
@@ -155,7 +158,8 @@ class TrainStep:
             return self._step(forward, normalizer, learning_rate, seed)
 
         (loss, *metrics), grad_norm = self.batcher.run(samples, step_on)
-        return StepResult(loss, grad_norm, dict(zip(self.objective.metric_names, metrics, strict=True)))
+        means = dict(zip(self.objective.metric_names, metrics, strict=True))
+        return StepResult(loss, grad_norm, self.objective.reported(means))
 
     def score(self, samples: list[Sample]) -> list[Scored]:
         """Runs this rank's share of the samples, without gradients and dropout."""
@@ -165,6 +169,23 @@ class TrainStep:
 
         with self.train_model.evaluating():
             return self.batcher.run(samples, score_all)
+
+    def log_probs_of(self, examples: list[Example]) -> NDArray[np.float32]:
+        """Returns on every rank the log-probability of each answer, [answers], without gradients and dropout."""
+        samples = [tuple(example.answers()) for example in examples]
+        places = {id(answer): place for place, answer in enumerate(examples_of(samples))}
+
+        def own_share(micro_batches: list[list[Sample]]) -> Tensor:
+            found = torch.zeros(len(places))
+            for answers in map(examples_of, micro_batches):
+                log_probs = self._forward(self.kernels.logit_transform, self._collate(answers)).log_probs
+                if answers:
+                    found[[places[id(answer)] for answer in answers]] = summed_by_example(log_probs, answers).cpu()
+            return found
+
+        with self.train_model.evaluating():
+            share = self.batcher.run(samples, lambda batches: self._recovery.run(partial(own_share, batches)))
+        return self._world.all_reduce_sum(share).numpy()
 
     def state(self) -> dict[str, FlatShard]:
         """Returns this rank's shards of a checkpoint, with the buffers that an export needs beside the parameters."""

@@ -7,6 +7,7 @@ from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.job import CLUSTER_RULES, GROUP, KIND, PLURAL, VERSION, FineTuneJob, Spec
 from tunelet_api.spec.lora import Lora
 from tunelet_api.spec.model import Model, Quantization
+from tunelet_api.spec.objective import Objective
 from tunelet_api.spec.output import Output
 from tunelet_api.spec.parallel import DeepSpeed, Parallel
 from tunelet_api.spec.resources import Resources
@@ -29,6 +30,7 @@ __all__ = [
     "GraphPrefix",
     "Lora",
     "Model",
+    "Objective",
     "Output",
     "Parallel",
     "Quantization",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunelet_api.schema import Rule
+from tunelet_api.spec.objective import PREFERENCE, is_type_cel
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ _ON_CPU = Setting("expertsOnCpu", "self.parallel.expertsOnCpu", lambda spec: spe
 _EXACT = Setting("evaluation.exactMatch", "self.evaluation.exactMatch", lambda spec: spec.evaluation.exact_match)
 _MERGED = Setting("output.merged", "self.output.merged", lambda spec: spec.output.merged)
 _WHOLE_TEXT = Setting("data.lossOn: all", "self.data.lossOn == 'all'", lambda spec: spec.data.loss_on == "all")
+_PREFERENCE = Setting("a preference objective", is_type_cel(PREFERENCE), lambda spec: spec.objective_type != "sft")
 
 _CANNOT_SHARD = "An 8-bit layer keeps a full copy of its weight, so it cannot be sharded."
 _MOVES_TO_GPU = "It moves every weight to the GPU."
@@ -83,5 +85,7 @@ CONFLICTS = (
     Conflict(_EXPERT_LORA, _DORA, _NO_PEFT, "use lora.dora: false"),
     Conflict(_EXPERT_LORA, _DROPOUT, _NO_PEFT, "use lora.dropout: 0"),
     Conflict(_EXACT, _WHOLE_TEXT, "No answer is marked.", "use data.lossOn: assistant"),
+    Conflict(_WHOLE_TEXT, _PREFERENCE, "Only answers are compared.", "use data.lossOn: assistant"),
+    Conflict(_EXACT, _PREFERENCE, "No answer is the one right answer.", "leave it out, and read evalRewardAccuracy"),
     Conflict(_MERGED, _FULL, "There is no adapter to merge.", "use final/, which is a whole model already"),
 )

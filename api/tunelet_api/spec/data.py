@@ -36,6 +36,13 @@ def _any_cel(prefix: str, columns: tuple[str, ...]) -> str:
     return f"({' || '.join(f'has({prefix}.{column})' for column in columns)})"
 
 
+def names_column_cel(fields: tuple[str, ...]) -> str:
+    """Returns `Data.names_column` in CEL, for a rule of the whole spec."""
+    in_source = f"has(source.columns) && {_any_cel('source.columns', fields)}"
+    in_sources = f"has(self.data.sources) && self.data.sources.exists(source, {in_source})"
+    return f"({_any_cel('self.data.columns', fields)} || {in_sources})"
+
+
 def _excludes(column: str, others: tuple[str, ...], message: str) -> Rule:
     """Returns the rule that `column` is not named together with any of `others`."""
     return Rule(
@@ -84,10 +91,20 @@ class Columns(Section):
     """Column of the tools that a conversation may call. Default: `tools` or `functions`, where there is one."""
     text: Column | None = None
     """Column of a plain text, which is trained whole and without a chat template. Default: `text`."""
+    chosen: Column | None = None
+    """For preference tuning: column of the better answer. Default: `chosen`, or OpenAI's `preferred_output`."""
+    rejected: Column | None = None
+    """For preference tuning: column of the worse answer. Default: `rejected`, or OpenAI's `non_preferred_output`."""
+    label: Column | None = None
+    """For KTO: column that is true if a row's answer is desirable, and false if not. Default: `label` or `kto_tag`."""
 
     rules = (
         _excludes("messages", _PROMPT_COMPLETION, "name either messages, or prompt and completion"),
         _excludes("text", (*_PROMPT_COMPLETION, "system", "messages", "tools"), "text goes with no other column"),
+        *(
+            _excludes(answer, ("completion", "label"), "name either chosen and rejected, or completion and label")
+            for answer in ("chosen", "rejected")
+        ),
     )
 
 
@@ -193,6 +210,11 @@ class Data(Section):
         if self.sources:
             return all(self.for_source(source).is_plain_text for source in self.sources)
         return self.format == "text" or self.columns.text is not None
+
+    def names_column(self, fields: tuple[str, ...]) -> bool:
+        """Returns whether `columns`, or those of a source, name any of these fields."""
+        sections = [self.columns, *(source.columns for source in self.sources or () if source.columns)]
+        return any(not columns.plain().keys().isdisjoint(fields) for columns in sections)
 
     def for_source(self, source: Source) -> Self:
         """Returns the settings of a job that trains on this source alone."""

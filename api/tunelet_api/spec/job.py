@@ -9,12 +9,13 @@ from tunelet_api import volumes
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.checkpoint import Checkpoint
 from tunelet_api.spec.combinations import CONFLICTS
-from tunelet_api.spec.data import Data
+from tunelet_api.spec.data import Data, names_column_cel
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_api.spec.evaluation import Evaluation
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.lora import Lora
 from tunelet_api.spec.model import Model
+from tunelet_api.spec.objective import PAIRED, PREFERENCE, WITH_REFERENCE, Objective, ObjectiveType, is_type_cel
 from tunelet_api.spec.output import Output
 from tunelet_api.spec.parallel import Parallel
 from tunelet_api.spec.resources import Resources
@@ -43,6 +44,24 @@ def _is_default_cel(name: str, section: type[Section]) -> str:
     return " && ".join(tests)
 
 
+def _columns_need(fields: tuple[str, ...], types: tuple[str, ...]) -> Rule:
+    """Returns the rule that these columns are named only under an objective of `types`."""
+    return Rule(
+        f"{is_type_cel(types)} || !{names_column_cel(fields)}",
+        lambda spec: spec.objective_type in types or not spec.data.names_column(fields),
+        f"columns.{' or .'.join(fields)} needs objective.type {', '.join(types)}",
+    )
+
+
+def _columns_exclude(field: str, types: tuple[str, ...], instead: str) -> Rule:
+    """Returns the rule that this column is not named under an objective of `types`."""
+    return Rule(
+        f"!{is_type_cel(types)} || !{names_column_cel((field,))}",
+        lambda spec: spec.objective_type not in types or not spec.data.names_column((field,)),
+        f"objective.type {', '.join(types)} has no columns.{field}; name {instead}",
+    )
+
+
 class Spec(Section):
     """The `spec` of a FineTuneJob."""
 
@@ -50,6 +69,8 @@ class Spec(Section):
     """The base model."""
     method: Literal["lora", "full"] = "lora"
     """What is trained: an adapter, or every weight."""
+    objective: Objective | None = None
+    """What is learned from the data: its answers, or a preference between answers. Default: `type: sft`."""
     lora: Lora = Lora()
     """The LoRA adapter: its rank, scale and target modules."""
     graph_prefix: GraphPrefix | None = None
@@ -93,6 +114,10 @@ class Spec(Section):
             lambda spec: spec.data.validation or not (spec.graph_prefix and spec.graph_prefix.validation_embeddings),
             "graphPrefix.validationEmbeddings needs data.validation",
         ),
+        _columns_need(("chosen", "rejected"), PREFERENCE),
+        _columns_need(("label",), ("kto",)),
+        _columns_exclude("completion", PAIRED, "chosen and rejected"),
+        _columns_exclude("text", PREFERENCE, "the prompt and the answers"),
         *(conflict.rule for conflict in CONFLICTS),
     )
 
@@ -108,8 +133,20 @@ class Spec(Section):
         return self
 
     @property
+    def objective_type(self) -> ObjectiveType:
+        """`objective.type`, or its default."""
+        return self.objective.type if self.objective else "sft"
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the objective compares the model with the one that the job began with."""
+        return self.objective_type in WITH_REFERENCE
+
+    @property
     def resolved_learning_rate(self) -> float:
-        """`training.learningRate`, or the default for the method."""
+        """`training.learningRate`, or the default for the method and the objective."""
+        if self.objective_type != "sft":
+            return self.training.learning_rate or (1e-6 if self.method == "full" else 2e-5)
         return self.training.learning_rate or (2e-5 if self.method == "full" else 2e-4)
 
     @property
@@ -130,6 +167,7 @@ class Spec(Section):
             spec["evaluation"].setdefault("perEpoch", 4)
         if self.data.on_bad_row == "fail":  # Spelling out the default must not change the job's identity.
             del spec["data"]["onBadRow"]
+        spec["objective"] = self.objective.with_defaults() if self.objective and self.objective.type != "sft" else None
         if self.parallel.zero_stage:
             spec["parallel"].setdefault("deepspeed", {})
         quantization = spec["model"].get("quantization")

@@ -36,7 +36,7 @@ class Lora(Section):
     bias: Literal["none", "loraOnly", "all"] = "none"
     """Which of the model's biases are trained too: none, those of the adapted layers, or all."""
     init_from: Uri | None = None
-    """A PEFT adapter to start from, named like `model.uri`. The settings here must give its layers the rank and scale
-    that they have; other layers are initialized as usual."""
+    """A PEFT adapter to start from, named like `model.uri`, or an earlier job's `output.uri`. The settings here must
+    give its layers the rank and scale that they have; other layers are initialized as usual."""
 
     rules = (readable("initFrom"),)

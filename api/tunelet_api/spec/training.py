@@ -27,7 +27,8 @@ class Training(Section):
     result stays the same. Default: on a GPU as many as fit in its free memory, up to 16384; on a CPU 512. It is halved
     when a GPU runs out of memory."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`."""
+    """Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`. For preference tuning: 0.00002,
+    or 0.000001 with `method: full`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate decays after the warmup."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None

@@ -178,6 +178,63 @@ spec:
                 - lora
                 - full
                 type: string
+              objective:
+                description: 'What is learned from the data: its answers, or a preference between answers. Default: `type: sft`. Immutable.'
+                properties:
+                  type:
+                    default: sft
+                    description: "`sft` learns the rows' answers. `dpo`, `ipo`, `simpo` and `orpo` learn to prefer a row's chosen answer to its rejected one. `kto` learns from such pairs, or from single answers with a label."
+                    enum:
+                    - sft
+                    - dpo
+                    - ipo
+                    - simpo
+                    - orpo
+                    - kto
+                    type: string
+                  beta:
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'The scale of the rewards. Under `dpo`, `ipo` and `kto`, a higher one keeps the model closer to where it began. Under `orpo` it is the weight of the odds ratio. Default: 0.1, and 2 for `simpo`.'
+                    minimum: 0
+                  gamma:
+                    minimum: 0
+                    type: number
+                    description: "For `simpo`: the margin by which the chosen answer's reward should win. Default: 0.5."
+                  labelSmoothing:
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    description: 'For `dpo` and `simpo`: the probability that a pair is labelled the wrong way round. Default: 0.'
+                    maximum: 0.5
+                  sftWeight:
+                    minimum: 0
+                    type: number
+                    description: "For all paired types: adds the chosen answers' cross-entropy to the loss, times this. Default: 0."
+                  desirableWeight:
+                    exclusiveMinimum: true
+                    type: number
+                    description: "For `kto`: the weight of a desirable answer's loss. Default: 1."
+                    minimum: 0
+                  undesirableWeight:
+                    exclusiveMinimum: true
+                    type: number
+                    description: "For `kto`: the weight of an undesirable answer's loss. Default: 1."
+                    minimum: 0
+                type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.beta) || self.type in ["dpo", "ipo", "simpo", "orpo", "kto"]'
+                  message: beta is only for type dpo, ipo, simpo, orpo, kto
+                - rule: '!has(self.desirableWeight) || self.type in ["kto"]'
+                  message: desirableWeight is only for type kto
+                - rule: '!has(self.gamma) || self.type in ["simpo"]'
+                  message: gamma is only for type simpo
+                - rule: '!has(self.labelSmoothing) || self.type in ["dpo", "simpo"]'
+                  message: labelSmoothing is only for type dpo, simpo
+                - rule: '!has(self.sftWeight) || self.type in ["dpo", "ipo", "simpo", "orpo"]'
+                  message: sftWeight is only for type dpo, ipo, simpo, orpo
+                - rule: '!has(self.undesirableWeight) || self.type in ["kto"]'
+                  message: undesirableWeight is only for type kto
               lora:
                 description: 'The LoRA adapter: its rank, scale and target modules.'
                 properties:
@@ -262,7 +319,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A PEFT adapter to start from, named like `model.uri`. The settings here must give its layers the rank and scale that they have; other layers are initialized as usual. Immutable.
+                    description: A PEFT adapter to start from, named like `model.uri`, or an earlier job's `output.uri`. The settings here must give its layers the rank and scale that they have; other layers are initialized as usual. Immutable.
                 type: object
                 default: {}
                 x-kubernetes-validations:
@@ -391,12 +448,25 @@ spec:
                             text:
                               x-kubernetes-int-or-string: true
                               description: 'Column of a plain text, which is trained whole and without a chat template. Default: `text`.'
+                            chosen:
+                              x-kubernetes-int-or-string: true
+                              description: "For preference tuning: column of the better answer. Default: `chosen`, or OpenAI's `preferred_output`."
+                            rejected:
+                              x-kubernetes-int-or-string: true
+                              description: "For preference tuning: column of the worse answer. Default: `rejected`, or OpenAI's `non_preferred_output`."
+                            label:
+                              x-kubernetes-int-or-string: true
+                              description: "For KTO: column that is true if a row's answer is desirable, and false if not. Default: `label` or `kto_tag`."
                           type: object
                           x-kubernetes-validations:
                           - rule: '!has(self.messages) || !(has(self.prompt) || has(self.input) || has(self.completion))'
                             message: name either messages, or prompt and completion
                           - rule: '!has(self.text) || !(has(self.prompt) || has(self.input) || has(self.completion) || has(self.system) || has(self.messages) || has(self.tools))'
                             message: text goes with no other column
+                          - rule: '!has(self.chosen) || !(has(self.completion) || has(self.label))'
+                            message: name either chosen and rejected, or completion and label
+                          - rule: '!has(self.rejected) || !(has(self.completion) || has(self.label))'
+                            message: name either chosen and rejected, or completion and label
                         systemPrompt:
                           maxLength: 32768
                           type: string
@@ -462,6 +532,15 @@ spec:
                       text:
                         x-kubernetes-int-or-string: true
                         description: 'Column of a plain text, which is trained whole and without a chat template. Default: `text`.'
+                      chosen:
+                        x-kubernetes-int-or-string: true
+                        description: "For preference tuning: column of the better answer. Default: `chosen`, or OpenAI's `preferred_output`."
+                      rejected:
+                        x-kubernetes-int-or-string: true
+                        description: "For preference tuning: column of the worse answer. Default: `rejected`, or OpenAI's `non_preferred_output`."
+                      label:
+                        x-kubernetes-int-or-string: true
+                        description: "For KTO: column that is true if a row's answer is desirable, and false if not. Default: `label` or `kto_tag`."
                     type: object
                     default: {}
                     x-kubernetes-validations:
@@ -469,6 +548,10 @@ spec:
                       message: name either messages, or prompt and completion
                     - rule: '!has(self.text) || !(has(self.prompt) || has(self.input) || has(self.completion) || has(self.system) || has(self.messages) || has(self.tools))'
                       message: text goes with no other column
+                    - rule: '!has(self.chosen) || !(has(self.completion) || has(self.label))'
+                      message: name either chosen and rejected, or completion and label
+                    - rule: '!has(self.rejected) || !(has(self.completion) || has(self.label))'
+                      message: name either chosen and rejected, or completion and label
                   systemPrompt:
                     maxLength: 32768
                     type: string
@@ -607,7 +690,7 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: 'Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`. Immutable.'
+                    description: 'Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`. For preference tuning: 0.00002, or 0.000001 with `method: full`. Immutable.'
                     minimum: 0
                   schedule:
                     default: cosine
@@ -976,6 +1059,14 @@ spec:
               message: evaluation needs data.validation or data.validationFraction
             - rule: size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)
               message: graphPrefix.validationEmbeddings needs data.validation
+            - rule: (has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]) || !((has(self.data.columns.chosen) || has(self.data.columns.rejected)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.chosen) || has(source.columns.rejected))))
+              message: columns.chosen or .rejected needs objective.type dpo, ipo, simpo, orpo, kto
+            - rule: (has(self.objective) && self.objective.type in ["kto"]) || !((has(self.data.columns.label)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.label))))
+              message: columns.label needs objective.type kto
+            - rule: '!(has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo"]) || !((has(self.data.columns.completion)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.completion))))'
+              message: objective.type dpo, ipo, simpo, orpo has no columns.completion; name chosen and rejected
+            - rule: '!(has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]) || !((has(self.data.columns.text)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.text))))'
+              message: objective.type dpo, ipo, simpo, orpo, kto has no columns.text; name the prompt and the answers
             - rule: "!(has(self.model.quantization) && self.method == 'full')"
               message: 'model.quantization does not work with method: full: use method: lora, or no quantization'
             - rule: "!(has(self.model.quantization) && self.lora.bias != 'none')"
@@ -1002,6 +1093,10 @@ spec:
               message: 'lora.experts does not work with lora.dropout: use lora.dropout: 0'
             - rule: "!(self.evaluation.exactMatch && self.data.lossOn == 'all')"
               message: 'evaluation.exactMatch does not work with data.lossOn: all: use data.lossOn: assistant'
+            - rule: "!(self.data.lossOn == 'all' && (has(self.objective) && self.objective.type in [\"dpo\", \"ipo\", \"simpo\", \"orpo\", \"kto\"]))"
+              message: 'data.lossOn: all does not work with a preference objective: use data.lossOn: assistant'
+            - rule: '!(self.evaluation.exactMatch && (has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]))'
+              message: 'evaluation.exactMatch does not work with a preference objective: leave it out, and read evalRewardAccuracy'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
             - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')
@@ -1026,6 +1121,8 @@ spec:
               message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
+            - rule: 'has(self.objective) ? has(oldSelf.objective) && self.objective == oldSelf.objective : !has(oldSelf.objective)'
+              message: 'objective is immutable: delete the job and apply it again, or apply one with another name'
             - rule: 'has(self.graphPrefix) ? has(oldSelf.graphPrefix) && self.graphPrefix == oldSelf.graphPrefix : !has(oldSelf.graphPrefix)'
               message: 'graphPrefix is immutable: delete the job and apply it again, or apply one with another name'
           status:
@@ -1074,10 +1171,10 @@ spec:
                     type: integer
                   loss:
                     type: number
-                    description: Mean loss per trained token in the last step.
+                    description: 'Mean loss in the last step: per trained token or, in preference tuning, per pair or labelled answer.'
                   evalLoss:
                     type: number
-                    description: Mean loss per trained token of the validation data, at its last evaluation.
+                    description: The same loss of the validation data, at its last evaluation.
                   bestEvalLoss:
                     type: number
                     description: The lowest `evalLoss` so far.
@@ -1087,6 +1184,21 @@ spec:
                   exactMatch:
                     type: number
                     description: With `evaluation.exactMatch`, the fraction of correct answers at the last evaluation.
+                  rewardAccuracy:
+                    type: number
+                    description: In preference tuning, the fraction of the last step's preferences that the model's rewards agree with.
+                  rewardMargin:
+                    type: number
+                    description: In preference tuning, the last step's mean reward of the chosen answers, less that of the rejected ones.
+                  evalRewardAccuracy:
+                    type: number
+                    description: '`rewardAccuracy` of the validation data, at its last evaluation.'
+                  evalRewardMargin:
+                    type: number
+                    description: '`rewardMargin` of the validation data, at its last evaluation.'
+                  referencePercent:
+                    type: integer
+                    description: Before step 1 of DPO, IPO and KTO, the percentage of the reference's log-probabilities that are computed.
                   tokensPerSecond:
                     type: integer
                     description: Throughput without padding, summed over all ranks and averaged over the last 20 steps.
@@ -1119,7 +1231,7 @@ spec:
                     description: Examples truncated to `data.maxLength`, or to the model's context length.
                     type: integer
                   dropped:
-                    description: 'Rows left out: overlong, or without a token to train.'
+                    description: 'Rows left out: overlong, without a token to train, or a pair of equal answers.'
                     type: integer
                   validationExamples:
                     type: integer

@@ -40,6 +40,8 @@ def curve(losses: list[float]) -> list[str]:
 
 
 def _steps(progress: Progress, eta: str | None) -> str:
+    if progress.reference_percent is not None:
+        return f"before step 1, the reference's log-probabilities are {progress.reference_percent}% computed"
     left = f", about {eta} left" if eta else ""
     return f"step {progress.step:,} of {progress.total_steps:,} ({progress.percent}%){left}"
 
@@ -58,6 +60,10 @@ def _age(status: Status) -> int | None:
     return max(0, int((datetime.now(UTC) - datetime.fromisoformat(status.last_progress_time)).total_seconds()))
 
 
+def _rewards(accuracy: float, margin: float | None) -> str:
+    return f"accuracy {accuracy:.1%}" if margin is None else f"accuracy {accuracy:.1%}, margin {margin:g}"
+
+
 def _progress_entries(progress: Progress, eta: str | None) -> Iterator[tuple[str, RenderableType]]:
     yield "Progress", Group(ProgressBar(progress.total_steps, progress.step, width=40), Text(""), _steps(progress, eta))
     if progress.loss is not None:
@@ -65,10 +71,15 @@ def _progress_entries(progress: Progress, eta: str | None) -> Iterator[tuple[str
         if progress.step > 1 and progress.loss_curve:
             lines += curve(progress.loss_curve)
         yield "Loss", "\n".join(lines)
+    if progress.reward_accuracy is not None:
+        yield "Rewards", _rewards(progress.reward_accuracy, progress.reward_margin)
     if progress.eval_loss is not None:
         exact = "" if progress.exact_match is None else f"; {progress.exact_match:.1%} exact match"
         best = f"the best is {progress.best_eval_loss:g}, at step {progress.best_step:,}"
-        yield "Validation", f"loss {progress.eval_loss:g}; {best}{exact}"
+        summary = f"loss {progress.eval_loss:g}; {best}{exact}"
+        if progress.eval_reward_accuracy is not None:
+            summary += f"; reward {_rewards(progress.eval_reward_accuracy, progress.eval_reward_margin)}"
+        yield "Validation", summary
     if progress.tokens_per_second and progress.peak_memory_bytes:
         memory = f"{progress.peak_memory_bytes / 2**30:.1f} GiB"
         yield "Speed", f"{progress.tokens_per_second:,} tokens/s, with a peak memory of {memory} per rank"

@@ -11,7 +11,7 @@ from tunelet_api.spec.values import amount
 from tunelet_api.stored import ModelSize
 from tunelet_cli.local.run import placements
 from tunelet_cli.manifest import UserError
-from tunelet_data.sampler import step_examples, steps_per_epoch, total_steps
+from tunelet_data.sampler import step_examples, steps_per_epoch, total_steps, trained_examples
 from tunelet_data.shares import share_table
 from tunelet_data.token_store import Examples, open_examples
 from tunelet_pod.space import folder_bytes, gibibytes, quantity_for
@@ -60,6 +60,15 @@ def _total_tokens(examples: Examples, spec: Spec, steps: int) -> int:
     for step in range(steps - remaining_steps + 1, steps + 1):
         tokens += int(lengths[step_examples(step, len(examples), spec)].sum())
     return tokens
+
+
+def _describe_objective(spec: Spec, examples: Examples, steps: int) -> str:
+    """Says which forward passes a preference objective adds to the steps."""
+    if not spec.needs_reference:
+        return f"{spec.objective_type}, without a reference model"
+    tokens = examples.lengths[trained_examples(len(examples), steps, spec)].sum()
+    text = f"{spec.objective_type}; before step 1, the reference takes a forward pass over {tokens:,} tokens"
+    return f"{text}, and the KL term adds one to it and to each step" if spec.objective_type == "kto" else text
 
 
 def _verdict(plan: Plan) -> str:
@@ -126,6 +135,8 @@ def _lines(plan: Plan, examples: Examples, counts: DataCounts, footprint: Footpr
         yield from (f"            {line}" for line in share_table(spec.data, counts))
     yield f"Steps       {steps:,}, of {spec.training.global_batch_size:,} examples; epochs: {epochs:.3g}"
     yield f"Tokens      {_total_tokens(examples, spec, steps):,}"
+    if spec.objective_type != "sft":
+        yield f"Objective   {_describe_objective(spec, examples, steps)}"
     yield f"Layout      {spec.parallel.name}, {spec.parallel.nodes} x {plan.node.processes} processes, on the {device}"
     yield f"Checkpoint  {gibibytes(footprint.checkpoint)}"
     yield from _transfer_lines(footprint)

@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,15 @@ def _summary(stream: Preparation) -> Iterator[str]:
     yield f"Tokens in a row, before any cut: {_percentiles(stream)}"
 
 
+def _named_answers(example: Example) -> list[tuple[str, Example]]:
+    """Returns each answer after its role in preference tuning, which is empty for SFT."""
+    if example.is_pair:
+        return list(zip(("chosen", "rejected"), example.answers(), strict=True))
+    if example.desirable is None:
+        return [("", example)]
+    return [("desirable" if example.desirable else "undesirable", example)]
+
+
 def _print_example(example: Example, title: str, tokenizer: Any, console: Console) -> None:
     sequences = example.sequences()
     for number, sequence in enumerate(sequences, 1):
@@ -70,7 +79,9 @@ def _print_text(pipeline: DatasetPipeline, data: Data, limit: int, scratch: Path
         if data.sources:
             console.print(printable(stream.name), style="bold")
         for number, example in enumerate(islice(stream, limit), 1):
-            _print_example(example, f"example {number}", pipeline.tokenizer, console)
+            for role, answer in _named_answers(example):
+                title = f"example {number}, {role}" if role else f"example {number}"
+                _print_example(answer, title, pipeline.tokenizer, console)
 
     dataset = pipeline.write_to(scratch / "examples", scratch / "validation")
     for stream in dataset.streams:
@@ -87,10 +98,11 @@ def _print_json(pipeline: DatasetPipeline, data: Data, limit: int | None) -> lis
     streams = pipeline.train_streams()
     for number, stream in enumerate(streams):
         origin = {"source": data.sources[number].label} if data.sources else {}
-        for example in islice(stream, limit):
-            for sequence in example.sequences():
+        for role, answer in chain.from_iterable(map(_named_answers, islice(stream, limit))):
+            about = origin | {"answer": role} if role else origin
+            for sequence in answer.sequences():
                 labels = np.where(sequence.loss_mask, sequence.ids, _IGNORE_INDEX)
-                print(json.dumps(origin | {"inputIds": sequence.ids.tolist(), "labels": labels.tolist()}))
+                print(json.dumps(about | {"inputIds": sequence.ids.tolist(), "labels": labels.tolist()}))
     return pipeline.notices(streams, None)
 
 

@@ -268,6 +268,8 @@ def _update_phase(draft: StatusDraft, batch_job: Object, pods: list[Object], war
         draft.enter(Phase.STAGING, Milestone.STAGING, "Fetching and checking the data and the model.")
     elif progress and progress.step == progress.total_steps:
         draft.enter(Phase.PUBLISHING, Milestone.PUBLISHING, "Converting, checking and storing the result.")
+    elif progress and progress.reference_percent is not None:
+        draft.enter(Phase.TRAINING, Milestone.TRAINING, "Computing the reference's log-probabilities, before step 1.")
     else:
         noun = "pods" if nodes > 1 else "pod"
         draft.enter(Phase.TRAINING, Milestone.TRAINING, f"Training on {nodes} {noun}.")

@@ -9,11 +9,12 @@ from tunelet_operator.policy.clock import timestamp
 from tunelet_operator.resources.names import Object
 
 
-def _steps(facts: Facts) -> tuple[int | None, int | None]:
-    """Returns the last trained step and the last checkpointed step."""
+def _steps(facts: Facts) -> tuple[int | None, ...]:
+    """Returns the last trained step, the last checkpointed step, and how far the reference is computed."""
     trained = facts.progress.step if facts.progress else None
+    reference = facts.progress.reference_percent if facts.progress else None
     checkpointed = facts.checkpoint.step if facts.checkpoint else None
-    return trained, checkpointed
+    return trained, checkpointed, reference
 
 
 class StatusDraft:

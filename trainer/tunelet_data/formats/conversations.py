@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Data
+from tunelet_api.spec.objective import ObjectiveType
+from tunelet_data.formats import preference
 from tunelet_data.formats.dialogue import UNUSED_COLUMN_HINTS
-from tunelet_data.formats.fields import Column, RowFields, require_column
+from tunelet_data.formats.fields import Column, RowFields, RowFormat, require_column
 from tunelet_data.formats.notices import BoundedNotices
 from tunelet_data.formats.registry import FORMATS, detect_format
 from tunelet_data.formats.turns import BadRow, Conversation
-from tunelet_data.formats.unsupported import UNSUPPORTED_COLUMNS
+from tunelet_data.formats.unsupported import CHOSEN_COLUMNS, REJECTED_COLUMNS, UNSUPPORTED_COLUMNS
 from tunelet_data.readers.columns import WantedColumns
 from tunelet_data.readers.files import DataFile, rows_or_errors
 from tunelet_data.readers.values import ClassName, Row, column_key, data_error, text_of
@@ -21,7 +23,11 @@ _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0*)?")
 
 
 def read_conversations(
-    files: Iterable[DataFile], data: Data, id_column: str | int | None = None, resumes: bool = False
+    files: Iterable[DataFile],
+    data: Data,
+    id_column: str | int | None = None,
+    resumes: bool = False,
+    objective: ObjectiveType = "sft",
 ) -> Iterator[Conversation | BadRow]:
     """Yields a conversation for each row of the files, in order. `id_column` is `graphPrefix.idColumn`.
 
@@ -30,7 +36,7 @@ def read_conversations(
     `resumes` says that a run has trained on these files. Release 0.1.0 ignored some columns and flags for which a row
     is now refused, and such a run must still be able to finish.
     """
-    converter = _Converter(data, id_column, resumes and data.on_bad_row != "skip")
+    converter = _Converter(data, id_column, resumes and data.on_bad_row != "skip", objective)
     has_rows = False
     empty_shard = None
     for file in files:
@@ -56,15 +62,17 @@ def read_conversations(
 class _Converter:
     """Converts the rows of one file after another, by the same settings."""
 
-    def __init__(self, data: Data, id_column: str | int | None, resumes: bool) -> None:
+    def __init__(self, data: Data, id_column: str | int | None, resumes: bool, objective: ObjectiveType) -> None:
         self._data = data
+        self._objective = objective
         self._resumes = resumes
         self._configured = {field: _normalize(column) for field, column in data.columns.plain().items()}
         self._id_column = None if id_column is None else _normalize(id_column)
+        preference_columns = () if objective == "sft" else (*CHOSEN_COLUMNS, *REJECTED_COLUMNS)
         self._columns = WantedColumns(
             header=_has_header(self._configured, self._id_column),
-            used=_used_columns(self._configured, self._id_column),
-            main=_main_columns(self._configured),
+            used=_used_columns(self._configured, self._id_column) | set(preference_columns),
+            main=_main_columns(self._configured) | set(preference_columns).intersection(CHOSEN_COLUMNS),
         )
         self._notices = BoundedNotices()
 
@@ -90,10 +98,16 @@ class _Converter:
         for field, column in never_seen.items():
             require_column(replace(last_row, location=file.name), column, f"data.columns.{field}")
 
+    def _format_of(self, row: Row) -> RowFormat:
+        name = self._data.format
+        if self._objective != "sft" and preference.is_pair(row, self._configured, self._objective):
+            return preference.pair_format(row, name, self._configured)
+        row_format = FORMATS[detect_format(row, self._configured) if name == "auto" else name]
+        return preference.labelled(row_format) if self._objective == "kto" else row_format
+
     def _convert(self, row: Row) -> Conversation:
-        data = self._data
-        row_format = FORMATS[detect_format(row, self._configured) if data.format == "auto" else data.format]
-        fields = RowFields(row, row_format, data, self._configured, self._resumes)
+        row_format = self._format_of(row)
+        fields = RowFields(row, row_format, self._data, self._configured, self._resumes)
         if self._id_column is not None:
             fields.accounted_for.add(self._id_column)
         conversation = row_format.to_conversation(fields)

@@ -19,31 +19,33 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["'
 
 def _to_conversation(fields: RowFields, reads_tools: bool) -> Conversation:
     """Converts a row whose prompt and completion are each a text or a list of messages."""
-    prompt = fields.required("prompt")
     if fields.column("completion") not in fields.row.values:
         refuse_preference(fields)
+    prompt = fields.required("prompt")
     completion = fields.required("completion")
     both_are_text = _is_messages_as_text(prompt) and _is_messages_as_text(completion)  # As in a CSV file.
     prompt_is_messages = both_are_text or isinstance(prompt, list)
     completion_is_messages = both_are_text or (prompt_is_messages and isinstance(completion, list | dict))
+    if _is_messages_as_text(prompt) and not prompt_is_messages:
+        fields.notices.add(f"The {fields.label('prompt')} looks like messages, but is text as the completion is")
+    turns = [*prompt_turns(fields, prompt_is_messages), *completion_turns(fields, completion_is_messages)]
+    with_tools = reads_tools or prompt_is_messages or "tools" in fields.configured
+    return build_dialogue(fields, turns, with_tools, UNUSED_COLUMN_HINTS)
 
-    if prompt_is_messages:
-        prompt_turns = read_turns(prompt, fields.location, str(fields.column("prompt")), fields.notices)
-        turns = [replace(turn, has_loss=False) for turn in prompt_turns]  # Only the completion is in the loss.
+
+def prompt_turns(fields: RowFields, is_messages: bool) -> list[Turn]:
+    """Returns the turns of the row's history, prompt and input. The prompt is a text or else a list of messages."""
+    if is_messages:
+        messages = read_turns(fields.required("prompt"), fields.location, str(fields.column("prompt")), fields.notices)
+        turns = [replace(turn, has_loss=False) for turn in messages]  # Only the completion is in the loss.
     else:
         turns = [*_history(fields), Turn("user", fields.required_text("prompt"))]
-        if _is_messages_as_text(prompt):
-            fields.notices.add(f"The {fields.label('prompt')} looks like messages, but is text as the completion is")
-
     input_value = fields.optional("input")
     if has_value(input_value):
         input_text = text_of(input_value, fields.location, fields.label("input"))
         separator = ALPACA_INPUT if fields.data.chat_template == "alpaca" else "\n\n"
         turns[-1] = replace(turns[-1], content=turns[-1].content + separator + input_text)
-
-    turns += completion_turns(fields, completion_is_messages)
-    with_tools = reads_tools or prompt_is_messages or "tools" in fields.configured
-    return build_dialogue(fields, turns, with_tools, UNUSED_COLUMN_HINTS)
+    return turns
 
 
 def _is_messages_as_text(value: Any) -> bool:

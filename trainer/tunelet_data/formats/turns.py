@@ -51,6 +51,10 @@ class Conversation:
     """Messages about content of the row that is not used as its author might expect. They do not name the row."""
     template_arguments: dict[str, Any] = field(default_factory=dict)
     """The row's own `chat_template_kwargs`."""
+    rejected: list[Turn] | None = None
+    """In a preference pair, the prompt's turns and the rejected answer's. `turns` then end in the chosen answer."""
+    is_desirable: bool | None = None
+    """KTO's label of a single answer."""
 
     @property
     def is_plain_text(self) -> bool:

@@ -9,8 +9,10 @@ from tunelet_data.readers.values import column_key
 
 _MEDIA_LISTS = ("images", "videos", "audios")
 _SINGLE_MEDIA = ("image", "video", "audio")
-_DESIRABILITY = ("label", "kto_tag")
-UNSUPPORTED_COLUMNS = (*_MEDIA_LISTS, *_SINGLE_MEDIA, *_DESIRABILITY, "chosen")
+LABEL_COLUMNS = ("label", "kto_tag")
+CHOSEN_COLUMNS = ("chosen", "preferred_output")
+REJECTED_COLUMNS = ("rejected", "non_preferred_output")
+UNSUPPORTED_COLUMNS = (*_MEDIA_LISTS, *_SINGLE_MEDIA, *LABEL_COLUMNS, *CHOSEN_COLUMNS)
 """The columns whose values this module looks at."""
 
 _OVERRIDE = "name the columns to learn from in data.columns"
@@ -20,6 +22,9 @@ def refuse_unsupported(fields: RowFields, turns: list[Turn]) -> None:
     """Raises if a dialogue depends on an image or a sound, is an example of a bad answer, or lacks its chosen one."""
     if turns[-1].role != "assistant":
         refuse_preference(fields)
+    elif not fields.configured and fields.is_unused("chosen") and fields.is_unused("rejected"):
+        fields.accounted_for |= {"chosen", "rejected"}
+        fields.notices.add("The columns 'chosen' and 'rejected' are not trained on; objective.type: dpo would use them")
     if fields.configured.keys().isdisjoint(("messages", "prompt", "completion")):
         _refuse_media(fields, turns)
         _refuse_undesirable(fields)
@@ -27,10 +32,10 @@ def refuse_unsupported(fields: RowFields, turns: list[Turn]) -> None:
 
 def refuse_preference(fields: RowFields) -> None:
     """Raises if the row has `chosen`. It is called for rows that have no other answer."""
-    if fields.is_unused("chosen"):
+    for column in filter(fields.is_unused, CHOSEN_COLUMNS):
         fields.notices.refuse_new_run(
             fields.location,
-            "its answer is in 'chosen', as for preference tuning; to learn that answer alone, name it in "
+            f"its answer is in {column!r}, as for objective.type: dpo; to learn that answer alone, name it in "
             "data.columns.completion with data.columns.prompt, or in data.columns.messages if it is a whole dialogue",
         )
 
@@ -52,7 +57,7 @@ def _refuse_media(fields: RowFields, turns: list[Turn]) -> None:
 
 def _refuse_undesirable(fields: RowFields) -> None:
     """Reads KTO's label. Only true and false are one: 0 and 1 may as well be classes."""
-    for column in _DESIRABILITY:
+    for column in LABEL_COLUMNS:
         if not fields.is_unused(column):
             continue
         value = fields.row.values[column]
@@ -60,5 +65,5 @@ def _refuse_undesirable(fields: RowFields) -> None:
         if label == "true":
             fields.accounted_for.add(column)
         elif label == "false":
-            problem = f"{column!r} is false, which marks an answer to avoid; remove such rows, or {_OVERRIDE}"
+            problem = f"{column!r} is false, which marks an answer to avoid; use objective.type: kto, or {_OVERRIDE}"
             fields.notices.refuse_new_run(fields.location, problem)

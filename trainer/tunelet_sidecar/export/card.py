@@ -5,8 +5,10 @@ Text from the user appears only inside code blocks, as one-line literals, so tha
 
 import json
 import textwrap
+from collections.abc import Sequence
 
 from tunelet_api.spec import FineTuneJob, Spec
+from tunelet_api.stored import StepMetrics
 from tunelet_data.shares import share_table
 from tunelet_pod.workdir import Staged
 from tunelet_sidecar.export.card_usage import usage_sections
@@ -57,6 +59,18 @@ def _sources_section(spec: Spec, staged: Staged) -> str:
     return f"## Data\n\nThe sources were mixed in these shares:\n\n{table}\n"
 
 
+def _preferences_section(spec: Spec, history: Sequence[StepMetrics], step: int) -> str:
+    lines = [line.plain() for line in history if line.step <= step]
+    evaluated = [line for line in lines if "evalLoss" in line]
+    rows = ["| data | reward accuracy | reward margin |", "|---|---|---|"]
+    for title, source, prefix in (("batch of step", lines, "reward"), ("validation at step", evaluated, "evalReward")):
+        for line in source[-1:]:
+            margin = f"{line[f'{prefix}Margin']:.3g}" if f"{prefix}Margin" in line else ""
+            rows.append(f"| {title} {line['step']} | {line[f'{prefix}Accuracy']:.1%} | {margin} |")
+    reference = ", with the model that the job began with as the reference" if spec.needs_reference else ""
+    return "\n".join([f"## Preferences\n\nIt was tuned with `{spec.objective_type}`{reference}.\n", *rows, ""])
+
+
 def _front_matter(staged: Staged, is_adapter: bool, is_loadable: bool) -> str:
     """Returns the metadata that the Hugging Face Hub reads."""
     lines = []
@@ -86,7 +100,12 @@ def _summary(description: str, spec: Spec, staged: Staged, step: int) -> str:
 
 
 def model_card(
-    job: FineTuneJob, staged: Staged, step: int, output_format: Format | None = None, dtype: str | None = None
+    job: FineTuneJob,
+    staged: Staged,
+    step: int,
+    output_format: Format | None = None,
+    dtype: str | None = None,
+    history: Sequence[StepMetrics] = (),
 ) -> str:
     """Returns the model card of the export of `step` or, given `output_format`, of that format's folder.
 
@@ -110,6 +129,8 @@ def model_card(
     ]
     if is_loadable:
         sections.append(usage_sections(name, spec, staged, is_adapter, dtype))
+    if spec.objective:
+        sections.append(_preferences_section(spec, history, step))
     if staged.data.sources:
         sections.append(_sources_section(spec, staged))
     sections.append(_training_section(spec, staged))

@@ -194,10 +194,11 @@ class Publisher:
         """Adds the metrics, the model card and the job manifest to a converted folder, and pushes it."""
         job = self._work.job
         (source / METRICS).write_bytes(metrics)
-        (source / PLOT).write_text(loss_plot(parse_metrics(metrics)), encoding="utf-8")
+        history = parse_metrics(metrics)
+        (source / PLOT).write_text(loss_plot(history), encoding="utf-8")
         trained_on = read(source / TRAINED_ON, TrainedOn)
         dtype = trained_on.dtype if trained_on else None
-        card = model_card(job, self._staged, step, output_format, dtype)
+        card = model_card(job, self._staged, step, output_format, dtype, history)
         (source / "README.md").write_text(card, encoding="utf-8")
         YAML().dump(job.for_record(), source / JOB_FILE)
         uri = self._destination.push(source, name, step)

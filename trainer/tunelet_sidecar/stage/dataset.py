@@ -25,6 +25,7 @@ from tunelet_data.chat.tokenizer import context_notices, load_tokenizer, positio
 from tunelet_data.formats.conversations import read_conversations
 from tunelet_data.mixing import Mix, mix
 from tunelet_data.overlap import open_row_index
+from tunelet_data.preferences import balance_notices
 from tunelet_data.preparation import Preparation
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.graph import EmbeddingTable
@@ -98,7 +99,7 @@ class DatasetPipeline:
     def _examples(self, name: str, files: Sequence[DataFile], data: Data, table: EmbeddingTable | None) -> Preparation:
         graph_prefix = self._spec.graph_prefix
         id_column = graph_prefix.id_column if graph_prefix else None
-        conversations = read_conversations(files, data, id_column, self._resumes)
+        conversations = read_conversations(files, data, id_column, self._resumes, self._spec.objective_type)
         return Preparation(conversations, self._encoder, data, table, self._max_positions, name)
 
     def train_streams(self) -> list[Preparation]:
@@ -176,7 +177,7 @@ class DatasetPipeline:
             stop_token=self._encoder.stop_token if has_dialogues else self.tokenizer.eos_token_id,
             stop_text=self._encoder.stop_text,
             other_stop_tokens=self._encoder.other_stop_tokens if has_dialogues else [],
-            notices=[*overlap_notices, *self.notices(train, validation)],
+            notices=[*overlap_notices, *_kto_notices(train, self._spec), *self.notices(train, validation)],
             streams=streams,
         )
 
@@ -192,6 +193,14 @@ def _source_counts(train: Sequence[Preparation], mixed: Mix, folder: Path) -> li
         )
         for stream, indices in zip(train, mixed.by_source(), strict=True)
     ]
+
+
+def _kto_notices(train: Sequence[Preparation], spec: Spec) -> list[str]:
+    if not spec.objective or spec.objective.type != "kto":
+        return []
+    repeats = [source.repeat for source in spec.data.sources] if spec.data.sources else [1.0]
+    desirable, undesirable = (np.dot([stream.labels[label] for stream in train], repeats) for label in (True, False))
+    return balance_notices(desirable, undesirable, spec.objective)
 
 
 def _skipped_notices(streams: Sequence[Preparation]) -> list[str]:

@@ -8,9 +8,9 @@ from itertools import chain, product
 from pathlib import Path
 
 from tunelet_api import identity
-from tunelet_api.reasons import Reason
+from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
-from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
+from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FINAL, MANIFEST, PROJECTION_FILE
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.values import listed
 from tunelet_pod.process import log
@@ -95,6 +95,22 @@ def fetch_inputs(
     return earlier
 
 
+def _fetch_adapter(uri: str, fetcher: Fetcher) -> list[DataFile]:
+    """Returns the files of the adapter at `uri` or, if that is a finished job's output, in its `final/`."""
+    try:
+        config = fetcher.file(uri, Reason.ADAPTER_INVALID, ADAPTER_CONFIG)
+    except JobError as error:
+        if error.reason != Reason.ADAPTER_INVALID:
+            raise
+        uri = f"{uri.rstrip('/')}/{FINAL}"
+        try:
+            fetcher.file(uri, Reason.ADAPTER_INVALID, MANIFEST)  # It is written last.
+        except JobError:
+            raise error from None
+        config = fetcher.file(uri, Reason.ADAPTER_INVALID, ADAPTER_CONFIG)
+    return [config, fetcher.file(uri, Reason.ADAPTER_INVALID, ADAPTER_WEIGHTS)]
+
+
 def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
     graph_prefix = spec.graph_prefix
     sources = [fetcher.data([source.uri]) for source in spec.data.sources or ()]
@@ -106,10 +122,7 @@ def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
     validation_table = None
     if graph_prefix and graph_prefix.validation_embeddings:
         validation_table = fetcher.file(graph_prefix.validation_embeddings, Reason.EMBEDDINGS_INVALID)
-    adapter = []
-    if spec.lora.init_from:
-        names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
-        adapter = [fetcher.file(spec.lora.init_from, Reason.ADAPTER_INVALID, name) for name in names]
+    adapter = _fetch_adapter(spec.lora.init_from, fetcher) if spec.lora.init_from else []
     projection = None
     if graph_prefix and graph_prefix.init_from:
         projection = fetcher.file(graph_prefix.init_from, Reason.ADAPTER_INVALID, PROJECTION_FILE)

@@ -19,6 +19,7 @@ from tunelet_api.stored import (
     step_folder,
     step_name,
 )
+from tunelet_data.reference import covered_steps
 from tunelet_pod.process import log
 from tunelet_pod.space import require_space
 from tunelet_sidecar.output.folders import Guard, Output, open_folder
@@ -113,6 +114,10 @@ class Origin:
         if step > total_steps:
             raise _refusal(spec, f"is at step {step}, beyond this job's {total_steps}")
         _download(self.parent, self.folder, self.manifest, target)
+        covered = covered_steps(target)
+        if covered and covered < total_steps:
+            problem = f"has the reference's log-probabilities for {covered} steps, and this job has {total_steps}"
+            raise _refusal(spec, problem)
         best = best_of(parse_metrics((target / METRICS).read_bytes())) if spec.evaluation.keep_best else None
         if best is None or best.step == step:
             return {step: target}

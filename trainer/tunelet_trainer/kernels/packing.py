@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tunelet_data.example import common_length
+
 
 @dataclass(frozen=True)
 class PackedSequence:
@@ -24,12 +26,6 @@ class PackedSequence:
     def unshared(self) -> NDArray[np.int64]:
         """The indices of the tokens that this sequence adds."""
         return self.indices[self.shared :]
-
-
-def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    """Returns the length of the longest common prefix."""
-    differs = first[: len(second)] != second[: len(first)]
-    return int(np.append(differs, True).argmax())
 
 
 def pack(examples: Sequence[NDArray[np.int32]], share: bool) -> list[PackedSequence]:

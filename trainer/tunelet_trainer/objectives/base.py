@@ -5,15 +5,17 @@ need no change.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from tunelet_api.spec import Spec
 from tunelet_api.stored import StepMetrics
 from tunelet_data.example import Example
+from tunelet_data.reference import LogProbs
 
 Sample = tuple[Example, ...]
 """The sequences that one term of the loss is computed from. They are never split over ranks or micro-batches."""
@@ -31,6 +33,11 @@ def examples_of(samples: Sequence[Sample]) -> list[Example]:
     return [example for sample in samples for example in sample]
 
 
+def summed_by_example(log_probs: Tensor, examples: Sequence[Example]) -> Tensor:
+    """Sums `log_probs`, [supervised tokens], over each of the examples, of which there is at least one."""
+    return torch.stack([part.sum() for part in log_probs.split([int(example.loss_mask.sum()) for example in examples])])
+
+
 @dataclass(frozen=True)
 class Loss:
     """The loss of one micro-batch. Every tensor is a scalar: a sum over the samples, not yet normalized."""
@@ -44,7 +51,8 @@ class Objective(ABC):
     """A loss that is a sum over samples, divided by a normalizer of the global batch.
 
     That form keeps the result independent of how a batch is split over ranks and micro-batches. So a sample's term
-    must not depend on which other samples `loss` is given with it.
+    must not depend on which other samples `loss` is given with it. What it needs to know of the whole global
+    batch, it finds out in `begin`.
     """
 
     metric_names: ClassVar[tuple[str, ...]] = ()
@@ -81,6 +89,13 @@ class Objective(ABC):
     @abstractmethod
     def normalizer(self, samples: Sequence[Sample]) -> float:
         """Returns the positive number that a global batch's summed loss is divided by, such as its count of tokens."""
+
+    def begin(self, examples: Iterable[Example], log_probs_of: LogProbs) -> None:  # noqa: B027
+        """Is called on every rank with a whole global batch, or all validation data, before `loss` is on its parts."""
+
+    def reported(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Returns the metrics for metrics.jsonl, given the normalized sums of `metric_names`."""
+        return dict(means)
 
     @abstractmethod
     def loss(self, log_probs: Tensor, samples: Sequence[Sample]) -> Loss:

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from tunelet_api.spec import Spec
+from tunelet_data.example import common_length
 from tunelet_data.sampler import MICRO_BATCH_TOKENS, search_micro_batch_tokens, step_examples, total_steps
 from tunelet_data.token_store import Examples
 from tunelet_pod.space import gibibytes
-from tunelet_trainer.kernels.packing import common_length
 from tunelet_trainer.memory_usage import USABLE
 from tunelet_trainer.planner.estimate import Estimate, Step, estimate
 from tunelet_trainer.planner.sizes import Sizes
@@ -83,12 +83,14 @@ class Plan:
         self.node = node
         count = min(total_steps(len(examples), spec.training), 1 + _SAMPLED_EXAMPLES // spec.training.global_batch_size)
         indices = [step_examples(step, len(examples), spec) for step in range(1, count + 1)]
-        indices.append([int(examples.longest.argmax())])
+        is_sft = spec.objective_type == "sft"
+        indices.append([int((examples.longest if is_sft else examples.lengths).argmax())])
         self._steps: list[Step] = []
         common = examples[indices[0][0]].ids
         for batch in indices:
             sequences = [sequence for index in batch for sequence in examples[index].sequences()]
-            self._steps.append([(len(sequence), int(sequence.loss_mask.sum())) for sequence in sequences])
+            samples = sequences if is_sft else [examples[index] for index in batch]  # A row's answers stay together.
+            self._steps.append([(len(sample), int(sample.loss_mask.sum())) for sample in samples])
             for sequence in sequences:
                 common = common[: common_length(common, sequence.ids[:-2])]
         self._shared = len(common)
