@@ -39,6 +39,7 @@ class Runner:
         """When each step ended, in seconds for which the program was not paused."""
         self.losses: list[float] = []
         self.lines: list[str] = []
+        self._line_times: list[float] = []
         self._step_logged = threading.Condition()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -54,11 +55,16 @@ class Runner:
         for line in self._process.stdout:
             with self._step_logged:
                 self.lines.append(line)
+                self._line_times.append((self._paused_at or time.perf_counter()) - self._origin)
                 step = _STEP.search(line)
                 if step:
-                    self.step_ends.append((self._paused_at or time.perf_counter()) - self._origin)
+                    self.step_ends.append(self._line_times[-1])
                     self.losses.append(float(step[2]))
                     self._step_logged.notify()
+
+    def logged_at(self, pattern: str) -> float:
+        """Returns when the first line that matches was logged, on the clock of `step_ends`."""
+        return next(when for when, line in zip(self._line_times, self.lines, strict=False) if re.search(pattern, line))
 
     def processes(self) -> list[psutil.Process]:
         """Returns the program and all its descendants."""

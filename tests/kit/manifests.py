@@ -41,6 +41,7 @@ def spec_of(**sections):
 
 # What the table of combinations means by each of its names.
 SETTINGS = {
+    "a preference objective": {"objective": {"type": "dpo"}},
     "method: full": {"method": "full"},
     "model.dtype: float16": {"model": {"dtype": "float16"}},
     "model.quantization": {"model": {"quantization": {}}},
@@ -151,6 +152,36 @@ BROKEN_RULES = [
     (
         {"parallel": {"nodes": 3, "processesPerNode": 2, "expertParallel": 4}},
         "expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",
+    ),
+    *(
+        ({"objective": {"type": kind, field: 0.25}}, f"{field} is only for type {types}")
+        for kind, field, types in (
+            ("sft", "beta", "dpo, ipo, simpo, orpo, kto"),
+            ("dpo", "gamma", "simpo"),
+            ("ipo", "labelSmoothing", "dpo, simpo"),
+            ("kto", "sftWeight", "dpo, ipo, simpo, orpo"),
+            ("dpo", "desirableWeight", "kto"),
+            ("orpo", "undesirableWeight", "kto"),
+        )
+    ),
+    *(
+        ({"objective": {"type": kind}, "data": data}, message)
+        for kind, columns, message in (
+            ("sft", {"rejected": "a"}, "columns.chosen or .rejected needs objective.type dpo, ipo, simpo, orpo, kto"),
+            ("dpo", {"label": "a"}, "columns.label needs objective.type kto"),
+            ("kto", {"chosen": "a", "label": "b"}, "name either chosen and rejected, or completion and label"),
+            (
+                "dpo",
+                {"completion": "a"},
+                "objective.type dpo, ipo, simpo, orpo has no columns.completion; name chosen and rejected",
+            ),
+            (
+                "kto",
+                {"text": "a"},
+                "objective.type dpo, ipo, simpo, orpo, kto has no columns.text; name the prompt and the answers",
+            ),
+        )
+        for data in ({"columns": columns}, mixed(_SOURCE | {"columns": columns}))
     ),
     *((together(conflict.first.name, conflict.second.name), conflict.rule.message) for conflict in CONFLICTS),
 ]

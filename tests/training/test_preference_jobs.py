@@ -89,8 +89,8 @@ def test_the_card_and_the_plot_show_the_rewards(alone):
 
 def test_a_checkpoint_is_not_resumed_for_more_steps_than_it_has_a_reference_for(tiny_model, tmp_path):
     first = preferences.run(tmp_path / "first", tiny_model, "dpo", training=TRAINING | {"maxSteps": 1})
+    checkpoint = {"resumeFrom": str(first / "checkpoints/step-00000001")}
     with pytest.raises(JobError, match="log-probabilities for 1 steps, and this job has 4") as refusal:
-        checkpoint = {"resumeFrom": str(first / "checkpoints/step-00000001")}
         preferences.run(tmp_path / "second", tiny_model, "dpo", checkpoint=checkpoint)
     assert refusal.value.reason == Reason.RESUME_REFUSED
 

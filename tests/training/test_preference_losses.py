@@ -118,7 +118,8 @@ def trl_trainer(kind, options, model, ref_model, rows, folder):
 def test_losses_rewards_and_gradients_are_trls(method, objective, trainer, options, tiny_model, adapter, tmp_path):
     rows = preferences.labelled() if trainer == "kto" else preferences.pairs()
     model = start_of(method, tiny_model, adapter)
-    theirs = trl_trainer(trainer, options, model, start_of(method, tiny_model, adapter), rows, tmp_path / "trl")
+    ref_model = reference.base(tiny_model) if method == "full" else None  # TRL copies an adapter itself.
+    theirs = trl_trainer(trainer, options, model, ref_model, rows, tmp_path / "trl")
     theirs.train()
     if trainer == "kto":  # It has shuffled the rows, and their order decides the mismatched pairs.
         rows = [{name: row[name] for name in rows[0]} for row in theirs.train_dataset]

@@ -1,0 +1,5 @@
+"""Preference tuning on a GPU, against the same job on the CPU."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
