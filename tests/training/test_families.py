@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import tomllib
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -118,3 +119,18 @@ def test_a_sharded_job_gives_what_the_published_class_does(name, job, built, tmp
         card = {}
         exec(results.card_code(out / "final").replace("max_new_tokens=128", "max_new_tokens=2"), card)
         torch.testing.assert_close(published.logits(card["model"]), published.logits(tuned), **EXACT)
+
+
+@pytest.mark.parametrize("name", ["gemma3-4b", "qwen3.5"])
+def test_all_biases_are_those_that_text_reaches(name, built, tmp_path):
+    family = built(name)
+    trained = perturb(load_train_model(family.folder, lora={"bias": "all"}), std=0.02)
+    our_logits = published.logits(trained.model)
+    tiny.tokenizer().save_pretrained(tmp_path / "tokenizer")
+    exporter = Exporter(trained.spec, family.folder, tmp_path / "tokenizer", [2], None)
+    exporter.export(checkpoint_of(trained, tmp_path), tmp_path / "final")
+    exporter.merge(tmp_path / "final", tmp_path / "merged")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        adapted = PeftModel.from_pretrained(family.load(), tmp_path / "final")
+    torch.testing.assert_close(published.logits(adapted), our_logits, **EXACT)
+    torch.testing.assert_close(published.logits(family.load_whole(tmp_path / "merged")), our_logits, **EXACT)

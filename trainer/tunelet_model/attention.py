@@ -3,6 +3,7 @@
 from transformers import PreTrainedModel
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_model.architecture import text_model_name
 from tunelet_model.compat.transformers import attention_implementation, can_switch_attention, needs_no_mask
 
 
@@ -22,8 +23,14 @@ def set_attention(model: PreTrainedModel, attention: str) -> None:
             raise unsupported_attention(attention, "it has only one attention implementation; use auto")
         return
     try:
-        model.set_attn_implementation(attention)
+        set_text_attention(model, attention)
     except ValueError as error:
         raise unsupported_attention(attention, error) from error
     if attention_implementation(model) != attention:
         raise unsupported_attention(attention, "it has only one attention implementation; use auto")
+
+
+def set_text_attention(model: PreTrainedModel, implementation: str) -> None:
+    """Sets the attention function of the language model, and not that of any tower."""
+    by_config = {"": implementation, "text_config": implementation}
+    model.set_attn_implementation(by_config if text_model_name(model) else implementation)

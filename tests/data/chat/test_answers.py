@@ -219,7 +219,7 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_a_notice_with_the_cure():
     tokenizer = with_template("qwen3_5_nothink")
     assert texts_with_loss(tokenizer, REASONED) == ["b<|im_end|>"]
     (notice,) = encoder(tokenizer).notices(conversation(REASONED))
-    assert notice.endswith("set enable_thinking in data.templateArguments")
+    assert notice.endswith("enable_thinking in data.templateArguments")
     turned_on = texts_with_loss(tokenizer, REASONED, templateArguments={"enable_thinking": True})
     assert turned_on == ["So.\n</think>\n\nb<|im_end|>"]
 
@@ -329,3 +329,18 @@ def test_the_answers_past_max_length_take_no_work_but_count_towards_the_length()
     assert example.longest > 500 * 10
     assert example.truncated(100).longest <= 100
     assert all(sequence.loss_mask.any() for sequence in example.truncated(100).sequences())
+
+
+def test_a_greeting_follows_the_default_system_prompt_as_the_later_answers_do():
+    tokenizer = from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "auto")
+    messages = [answer("Hello."), user("Open?"), answer("Yes.")]
+    example = encoder(tokenizer).encode(Conversation(read_turns(messages, "row", "messages"), "row"))
+    assert example.ids.tolist() == tokenizer.apply_chat_template(messages).input_ids
+    assert tokenizer.decode(example.ids[example.loss_mask]) == "Hello.<|im_end|>Yes.<|im_end|>"
+
+
+@pytest.mark.parametrize(("value", "noticed"), [("false", True), ("False", True), (False, False), (True, False)])
+def test_a_quoted_false_gives_a_notice(value, noticed):
+    row = Conversation(read_turns([user("Open?"), answer("Yes.")], "row", "messages"), "row")
+    notices = encoder(with_template("qwen3"), templateArguments={"enable_thinking": value}).notices(row)
+    assert any("remove its quotes" in notice for notice in notices) == noticed

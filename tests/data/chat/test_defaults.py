@@ -78,3 +78,10 @@ def test_the_default_system_prompt_of_a_mix(of_job, of_sources, expected):
     sources = [{"uri": f"/data/{index}.jsonl", "systemPrompt": text} for index, text in enumerate(of_sources)]
     data = spec_of(data={"train": [], "sources": sources, "systemPrompt": of_job}).data
     assert default_system_prompt(data) == expected
+
+
+def test_documents_are_a_default_although_transformers_always_passes_them(tmp_path):
+    original = tiny.tokenizer("{% for document in documents or [] %}{{ document.text }}{% endfor %}" + tiny.TEMPLATE)
+    served = exported(original, tmp_path, templateArguments={"documents": [{"text": "Dry."}]})
+    assert prompt(served, QUESTION).startswith("Dry.<s>")
+    assert prompt(served, QUESTION, documents=[{"text": "Wet."}]).startswith("Wet.<s>")

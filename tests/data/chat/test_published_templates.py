@@ -143,7 +143,7 @@ def check_row(tokenizer, encoder, row, conversation):
         wanted = ("chain", "4 left") if "tools" in row else ()
         assert not any(all(word in text for word in wanted) for text in served(tokenizer, row, None, is_prompt=False))
         return
-    says_reasoning_is_lost = any("reasoning is not trained" in notice for notice in encoder.notices(conversation))
+    says_reasoning_is_lost = any("</think>, is not trained" in notice for notice in encoder.notices(conversation))
     messages = row["messages"]
     indices = [index for index, each in enumerate(messages) if each["role"] == "assistant" and each.get("loss", True)]
     lost = []

@@ -18,6 +18,7 @@ TITLE_NOTICE = "The lines above a table's header are skipped as its title; first
         "Support export,\n,\n",
         "Export; of May; by team; all\n",
         "Conversations\n",
+        "Prompt,Route the alert\n",
         "Exported,today\nSystem,desk\n",
         '"Two lines,\nin quotes"\n',
         "# made by a script\n",
@@ -90,3 +91,8 @@ def test_a_stray_quote_that_joins_rows_gets_one_notice(conversations, name, deli
 def test_a_quoted_value_of_several_lines_gets_no_notice(conversations, name, content):
     (found,) = conversations(name, content)
     assert not found.notices
+
+
+@pytest.mark.parametrize("line", ["prompt;completion", "the columns are|instruction|output"])
+def test_a_text_that_looks_like_a_header_stays_a_row(conversations, line):
+    assert texts(conversations("a.csv", f"text\nfirst\n{line}\nlast\n")) == [["first"], [line], ["last"]]

@@ -139,3 +139,9 @@ def test_a_workbook_past_a_limit_is_refused(conversations, monkeypatch):
     monkeypatch.setattr(workbook, "MAX_UNZIPPED_BYTES", 1000)
     with pytest.raises(JobError, match="when unzipped; save it as CSV"):
         conversations("a.xlsx", saved(book))
+
+
+def test_a_legend_that_names_the_columns_is_not_taken_for_the_table(conversations):
+    legend = [["prompt", "what the customer wrote"], ["completion", "the team"]]
+    found = conversations("a.xlsx", saved(book_of(Legend=legend, Rows=[HEADER, ["Where?", "north"]])))
+    assert texts(found) == [["Where?", "north"]]

@@ -171,3 +171,10 @@ def test_duplicates_on_both_sides_of_a_validation_fraction_give_a_notice(stage, 
     leaked = sum(ids in token_ids(train) for ids in token_ids(validation))
     assert 0 < leaked < 20
     assert work.report().notices[0].startswith(f"{leaked} of 20 validation rows are in the training data too")
+
+
+def test_validation_data_gets_the_system_prompt_that_the_export_serves(stage, tmp_path):
+    source = {"uri": str(write_pairs(tmp_path / "a.jsonl", [("a", "b")])), "systemPrompt": "Route it."}
+    work = stage(mixed(source, validation=[str(write_pairs(tmp_path / "b.jsonl", [("c", "d")]))]))
+    _, validation = open_examples(work)
+    assert "Route it." in tiny.tokenizer().decode(validation[0].ids)

@@ -57,7 +57,7 @@ class Answers:
 
     def after(self, context: Sequence[Turn], turn: Turn, tools: Tools, rendered: str | None = None) -> Answer:
         """Returns the prompt for `context`, and `turn` as its answer. `rendered` is both as text, if already known."""
-        prompt = self.render(context, tools, prompt=True)
+        prompt = self.render(context, tools, prompt=True) if context else self._opening(turn, tools)
         reasoning, without_reasoning = _split_reasoning(turn)
         if turn != without_reasoning and self._tokens.closes_block(prompt):
             return self.after(context, without_reasoning, tools)._replace(lost_reasoning=bool(reasoning))
@@ -69,6 +69,13 @@ class Answers:
         else:
             text, lost_reasoning = self._from_pieces(context, without_reasoning, reasoning, tools)
         return Answer(prompt, self._through_stop(text, turn), lost_reasoning)
+
+    def _opening(self, greeting: Turn, tools: Tools) -> str:
+        """Returns the prompt for a conversation's first turn, with any default system prompt that later ones have."""
+        prompt = self.render([], tools, prompt=True)
+        header = self.render.probe([Turn("assistant", MARKER)], tools).partition(MARKER)[0]
+        has_same_ending = header.endswith(prompt) and self.render.probe([greeting], tools).startswith(header)
+        return header if has_same_ending else prompt
 
     def _from_pieces(self, context: Sequence[Turn], turn: Turn, reasoning: str, tools: Tools) -> tuple[str, bool]:
         """Returns the answer of `reasoning` and `turn`, which has none, and whether the reasoning found no place.

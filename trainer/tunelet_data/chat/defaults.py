@@ -52,7 +52,7 @@ def _preamble(tokenizer: Any, data: Data, today: date) -> str:
     """Returns Jinja statements that print nothing. Chat templates are rendered with `trim_blocks`."""
     render = Renderer(tokenizer, today, data.template_arguments)
     lines = [
-        f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}\n"
+        f"{{%- if {_is_unset(name)} %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}\n"
         for name, value in (data.template_arguments or {}).items()
         if name.isidentifier() and render.mentions(name)
     ]
@@ -62,6 +62,11 @@ def _preamble(tokenizer: Any, data: Data, today: date) -> str:
         condition = "messages and messages[0]['role'] not in ['system', 'developer']"
         lines.append(f"{{%- if {condition} %}}{{%- set messages = [{system}] + messages %}}{{%- endif %}}\n")
     return "".join(lines)
+
+
+def _is_unset(name: str) -> str:
+    """Returns the Jinja test that a request lacks this argument. transformers always passes `documents`, as none."""
+    return f"{name} is not defined or {name} is none" if name == "documents" else f"{name} is not defined"
 
 
 def _literal(value: Any) -> str:

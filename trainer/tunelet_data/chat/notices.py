@@ -3,7 +3,7 @@
 They name no row, and their number is bounded however many rows there are.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,8 +40,9 @@ class TemplateNotices:
         if findings.lost_reasoning:
             cure = "data.chatTemplate: chatml has one"
             if self._reasoning_switch:
-                cure = f"set {self._reasoning_switch} in data.templateArguments"
-            yield f"The rows' reasoning is not trained, as {self._template_name} has no place for it; {cure}"
+                cure = f"it depends on {self._reasoning_switch} in data.templateArguments"
+            reasoning = "The rows' reasoning, or any text before </think>,"
+            yield f"{reasoning} is not trained, as {self._template_name} has no place for it; {cure}"
         if findings.unprompted_answer:
             yield f"Answers before the first question are not trained, as {self._template_name} has no prompt for them"
         if findings.several_sequences:
@@ -50,7 +51,7 @@ class TemplateNotices:
                 "the model writes them. That takes longer; data.lossOn: lastAssistant trains one"
             )
 
-    def of_content(self, conversation: Conversation, render: Renderer, arguments: Iterable[str]) -> Iterator[str]:
+    def of_content(self, conversation: Conversation, render: Renderer, arguments: Mapping[str, Any]) -> Iterator[str]:
         for content_type in render.omitted_content(conversation.turns, conversation.tools):
             yield f"The rows' {content_type} are left out by {self._template_name}; {CHATML_HINT}"
 
@@ -59,6 +60,8 @@ class TemplateNotices:
                 self._unused_arguments.add(name)
             if name in self._unused_arguments:
                 yield f"The template argument {name[:40]!r} changes nothing, as {self._template_name} does not use it"
+            elif render.mentions(name) and str(arguments[name]).lower() == "false" and arguments[name] is not False:
+                yield f"The template argument {name!r} is the text 'false', which counts as true; remove its quotes"
 
         token = self._spelled_token(conversation)
         if token:

@@ -36,8 +36,10 @@ def find_header(records: Sequence[Sequence[Any]], columns: WantedColumns) -> int
     index = next((index for index, count in enumerate(matches) if count), None)
     if index is None:
         return None
-    if widths[index] == 1:  # A title may be one word, such as "Conversations".
-        index = next((later for later, count in enumerate(matches) if count > 1), index)
+    better = next((later for later, count in enumerate(matches) if count > 1), index)
+    # A title may have a column's name, such as "Conversations". Amid the rows, a line of such names is a value.
+    if better == index + 1 or not widths[better - 1]:
+        index = better
     # One name is weak evidence, since a table without a header may have that word as a value.
     is_set_apart = index == 0 or widths[index - 1] == 0 or max(widths[:index]) < widths[index]
     return index if matches[index] > 1 or is_set_apart else None

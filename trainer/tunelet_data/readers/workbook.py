@@ -16,6 +16,7 @@ from tunelet_data.readers.table import (
     MAX_TITLE_RECORDS,
     Record,
     cell_key,
+    count_main_columns,
     find_header,
     guess_header,
     table_rows,
@@ -64,7 +65,7 @@ def _rows(stream: Any, file_name: str, columns: WantedColumns) -> Rows:
     if not sheets:
         return
     sheets.sort(key=lambda sheet: not sheet.is_visible)
-    chosen = next((sheet for sheet in sheets if find_header(sheet.top(), columns) is not None), sheets[0])
+    chosen = max(sheets, key=lambda sheet: _header_names(sheet, columns))
     others = [sheet.title for sheet in sheets if sheet is not chosen]
     if others:
         location = f"{file_name}: {chosen.title!r}, and not {listed(others)}"
@@ -75,6 +76,13 @@ def _rows(stream: Any, file_name: str, columns: WantedColumns) -> Rows:
     notices += title_notices(top[:start], file_name)
     records = _as_table(islice(chosen.records(), start, None), columns)
     yield from table_rows(records, columns, tuple(notices), "a value stands to the right of the last column")
+
+
+def _header_names(sheet: "_Sheet", columns: WantedColumns) -> int:
+    """Returns whether a sheet's header has none, one or several of the known columns. A legend's lines have one."""
+    top = sheet.top()
+    index = find_header(top, columns)
+    return 0 if index is None else min(2, count_main_columns(top[index], columns))
 
 
 def _load(stream: Any, results: bool) -> Any:

@@ -4,7 +4,7 @@ It must have exactly the tensors that peft or transformers will look for, with f
 """
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 
 import torch
@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
+from tunelet_model.architecture import text_prefixes
 from tunelet_model.base import embedding_width, meta_model, stored_dtype
-from tunelet_model.peft_layout import without_duplicates
+from tunelet_model.peft_layout import PREFIX, without_duplicates
 from tunelet_model.weights import StoredWeights
 from tunelet_sidecar.export.effect import effect_problems
 from tunelet_sidecar.export.whole_model import has_weights
@@ -26,10 +27,10 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     return all(chunk.isfinite().all() for chunk in tensor.flatten().split(2**22))
 
 
-def _file_problems(path: Path, expected: Mapping[str, torch.Size]) -> Iterator[str]:
+def _file_problems(path: Path, expected: Mapping[str, torch.Size], optional: Set[str] = frozenset()) -> Iterator[str]:
     with safe_open(path, "pt", backend="pread") as file:
         present = set(file.keys())
-        yield from (f"{name} is missing" for name in expected.keys() - present)
+        yield from (f"{name} is missing" for name in expected.keys() - present - optional)
         yield from (f"{name} is unexpected" for name in present - expected.keys())
         for name in present & expected.keys():
             tensor = file.get_tensor(name)
@@ -44,12 +45,15 @@ def _adapter_problems(export: Path, model_dir: Path) -> Iterator[str]:
     config.base_model_name_or_path = None  # peft would warn that it is not the staged folder.
     with warnings.catch_warnings(action="ignore"):
         base = meta_model(model_dir)
+        reached = text_prefixes(base)
         try:
             model = get_peft_model(base, config, low_cpu_mem_usage=True)
         except ValueError as error:
             return iter([f"peft cannot apply it to {type(base).__name__}: {str(error)[:200]}"])
         state = without_duplicates(get_peft_model_state_dict(model, save_embedding_layers=False))
-    return _file_problems(export / ADAPTER_WEIGHTS, {name: tensor.shape for name, tensor in state.items()})
+    # With `bias: all`, peft lists the towers' biases too. Those that an adapter lacks keep the base model's values.
+    of_towers = {name for name in state if name.endswith("bias") and not name.removeprefix(PREFIX).startswith(reached)}
+    return _file_problems(export / ADAPTER_WEIGHTS, {name: tensor.shape for name, tensor in state.items()}, of_towers)
 
 
 def _model_problems(export: Path, model_dir: Path) -> Iterator[str]:

@@ -18,6 +18,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts, SourceCounts
 from tunelet_api.spec import Data, Spec
 from tunelet_api.stored import Provenance
+from tunelet_data.chat.defaults import default_system_prompt
 from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.chat.tokenizer import context_notices, load_tokenizer, position_limit
 from tunelet_data.formats.conversations import read_conversations
@@ -111,7 +112,9 @@ class DatasetPipeline:
             return None
         table_file = self.inputs.validation_table or self.inputs.table
         table = EmbeddingTable(table_file) if table_file else None
-        return self._examples("data.validation", self.inputs.validation, self._spec.data, table)
+        data = self._spec.data
+        as_served = data.model_copy(update={"system_prompt": default_system_prompt(data)})
+        return self._examples("data.validation", self.inputs.validation, as_served, table)
 
     def notices(self, train: Sequence[Preparation], validation: Preparation | None) -> list[str]:
         """Returns the notices about the input files, and about the rows that the streams have read so far."""

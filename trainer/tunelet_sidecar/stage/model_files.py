@@ -45,8 +45,8 @@ def _is_model_file(name: str) -> bool:
 def _from_hub(spec: Spec, revision: str | None, wanted: Sequence[str], cache: Path | None) -> ModelSource:
     repo = hub.path_of(spec.model.uri)
     folder = hub.snapshot(repo, revision or spec.model.revision, wanted, _IGNORED, Reason.MODEL_NOT_FOUND, cache)
-    # Patterns cannot ignore all subfolders but one.
-    hub.snapshot(repo, folder.name, _NAMED_TEMPLATES, (), Reason.MODEL_NOT_FOUND, cache)
+    # Patterns cannot ignore all subfolders but one. config.json is named, as huggingface_hub warns if nothing matches.
+    hub.snapshot(repo, folder.name, ("config.json", *_NAMED_TEMPLATES), (), Reason.MODEL_NOT_FOUND, cache)
     return ModelSource(folder, repo, folder.name)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunelet_data.example import Example
 from tunelet_model import onednn
-from tunelet_model.attention import unsupported_attention
+from tunelet_model.attention import set_text_attention, unsupported_attention
 from tunelet_model.base import embedding_width
 from tunelet_model.compat.transformers import attention_implementation
 from tunelet_model.grouped_matmul import leaves_idle_gradients_unwritten, matmul_by_expert
@@ -117,13 +117,13 @@ class _Probe:
         if not self.passes(self_check.ATTENTION):
             return self._trial(), False, "ours fails the self-check"
         original = attention_implementation(self._model)
-        self._model.set_attn_implementation(VARLEN)
+        set_text_attention(self._model, VARLEN)
         trial = self._trial(share)
         cause = self._varlen_fault(trial)
         if not cause:
             return trial, share, None
         if self._spec.model.attention != "flash":
-            self._model.set_attn_implementation(original)
+            set_text_attention(self._model, original)
             return self._trial(), False, cause
         if trial.packed_batch.unsupported:
             raise unsupported_attention("flash", f"{cause}; use auto")
