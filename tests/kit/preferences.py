@@ -46,7 +46,7 @@ def save(path, rows):
     return path
 
 
-def run(folder, model, kind, before=None, **sections):
+def run(folder, base, kind, before=None, **sections):
     """Runs a job of this `objective.type` that validates on its own data. Returns its output folder."""
     folder.mkdir(exist_ok=True)
     rows = save(folder / "rows.jsonl", labelled() if kind == "kto" else pairs())
@@ -56,7 +56,7 @@ def run(folder, model, kind, before=None, **sections):
         "training": TRAINING,
         "evaluation": {"everySteps": 2},
     }
-    return gang.train(folder, model, rows, before, **defaults | sections)
+    return gang.train(folder, base, rows, before, **defaults | sections)
 
 
 def assert_same_curves(actual, expected, tolerance=1e-4):

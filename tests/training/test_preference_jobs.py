@@ -27,7 +27,7 @@ def sft(model, tiny_data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(model, sft):
     """Runs a job that starts from the SFT job's output."""
-    return partial(preferences.run, model=model, lora={"initFrom": str(sft)})
+    return partial(preferences.run, base=model, lora={"initFrom": str(sft)})
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_a_job_resumes_on_two_pods_with_the_reference_that_it_began_with(kind, r
 
 
 def test_a_mean_over_tokens_is_that_of_the_global_batch_and_of_all_validation_data(model, tmp_path):
-    job = partial(preferences.run, model=model, kind="orpo", method="full")
+    job = partial(preferences.run, base=model, kind="orpo", method="full")
     sharded = job(tmp_path / "sharded", parallel=layout("zero2", 2), training=TRAINING | {"microBatchTokens": 1})
     assert_same_curves(results.metrics(sharded / "final"), results.metrics(job(tmp_path / "alone") / "final"))
 

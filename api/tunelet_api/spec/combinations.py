@@ -86,6 +86,6 @@ CONFLICTS = (
     Conflict(_EXPERT_LORA, _DROPOUT, _NO_PEFT, "use lora.dropout: 0"),
     Conflict(_EXACT, _WHOLE_TEXT, "No answer is marked.", "use data.lossOn: assistant"),
     Conflict(_WHOLE_TEXT, _PREFERENCE, "Only answers are compared.", "use data.lossOn: assistant"),
-    Conflict(_EXACT, _PREFERENCE, "No answer is the one right answer.", "leave it out, and read evalRewardAccuracy"),
+    Conflict(_EXACT, _PREFERENCE, "No answer is the one right answer.", "use evalRewardAccuracy instead"),
     Conflict(_MERGED, _FULL, "There is no adapter to merge.", "use final/, which is a whole model already"),
 )

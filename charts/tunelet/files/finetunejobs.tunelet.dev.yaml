@@ -1096,7 +1096,7 @@ spec:
             - rule: "!(self.data.lossOn == 'all' && (has(self.objective) && self.objective.type in [\"dpo\", \"ipo\", \"simpo\", \"orpo\", \"kto\"]))"
               message: 'data.lossOn: all does not work with a preference objective: use data.lossOn: assistant'
             - rule: '!(self.evaluation.exactMatch && (has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]))'
-              message: 'evaluation.exactMatch does not work with a preference objective: leave it out, and read evalRewardAccuracy'
+              message: 'evaluation.exactMatch does not work with a preference objective: use evalRewardAccuracy instead'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
             - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')

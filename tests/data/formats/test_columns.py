@@ -103,7 +103,10 @@ def test_the_advice_of_each_refusal_works(read, row, columns, unused):
     [
         (PAIR | {"id": 0, "keep": False, "empty": ""}, "Columns that are not used: 'id', 'keep'"),
         (PAIR | {"label": 0, "image": "logo.png"}, "Columns that are not used: 'label', 'image'"),
-        (CHAT | PREFERENCE, "Columns that are not used: 'chosen', 'rejected'"),
+        (
+            CHAT | PREFERENCE,
+            "The columns 'chosen' and 'rejected' are not trained on; objective.type: dpo would use them",
+        ),
         (CHAT | {"completion": "other"}, "Columns that are not used: 'completion'"),
         (CHAT | {"system": "S", "system_prompt": "other"}, "Columns that are not used: 'system_prompt'"),
         (
