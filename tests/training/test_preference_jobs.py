@@ -100,3 +100,9 @@ def test_a_job_that_has_seen_all_its_data_can_be_extended(run, alone, tmp_path):
     out = run(tmp_path, kind="dpo", checkpoint=checkpoint, training=TRAINING | {"maxSteps": 6})
     *_, fourth, _, sixth = results.metrics(out / "final")
     assert sixth["evalRewardMargin"] > fourth["evalRewardMargin"]
+
+
+def test_kto_refuses_data_with_one_label_before_it_trains(tiny_model, tmp_path):
+    rows = preferences.save(tmp_path / "rows.jsonl", [row | {"label": True} for row in preferences.labelled()])
+    with pytest.raises(JobError, match=r"is labelled desirable, and objective\.type: kto needs both"):
+        gang.staged(tmp_path, tiny_model, rows, objective={"type": "kto"})

@@ -109,3 +109,25 @@ def test_ids_and_labels_are_those_of_trls_marked_template(model, name, as_chat, 
         expected[1:] &= ids[:-1] != twin.eos_token_id  # The twin also marks the line break after the end token.
         assert examples[index].ids.tolist() == ids.tolist()
         assert examples[index].loss_mask.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "objective", "rows", "dropped", "notices"),
+    [
+        ("instruction-data-with-preference.json", "dpo", 1100, 6, ["Dropped 6 of 1100 pairs", "'output'"]),
+        ("dpo_en_demo.json", "simpo", 15, 0, []),
+        ("implicit_ifeval.jsonl", "orpo", 12, 0, []),
+        ("openai_orca_dpo_pairs.jsonl", "kto", 2, 0, []),
+        ("kto_en_demo.json", "kto", 40, 0, ["objective.undesirableWeight: 1.67"]),
+    ],
+)
+def test_published_preferences_train_as_they_are(model, name, objective, rows, dropped, notices, tmp_path):
+    sections = {"objective": {"type": objective}, "training": {"maxSteps": 1, "globalBatchSize": 2}}
+    work = gang.staged(tmp_path, model, real_data(f"preference/{name}"), **sections)
+    assert (work.staged.data.rows, work.staged.data.dropped) == (rows, dropped)
+    assert len(work.report().notices or ()) == len(notices), work.report().notices
+    for expected, notice in zip(notices, work.report().notices or (), strict=True):
+        assert expected in notice
+    gang.launch(work)
+    (step,) = results.metrics(work.placement.work_dir)
+    assert step["gradNorm"] > 0

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from tests.kit.fake_cluster import START, FakeCluster, pod
 from tunelet_api.report import Progress, Report, loss_curve
+from tunelet_api.stored import StepMetrics
 from tunelet_cli.cluster.status import curve, view
 
 
@@ -40,3 +41,20 @@ def test_what_a_pod_reports_stays_text():
     printed = shown(cluster.owner)
     assert "[bold]\\x1b[2J:fire:" in printed
     assert "step 3 of 9 (33%)" in printed
+
+
+def test_a_preference_job_shows_its_reference_pass_and_then_its_rewards():
+    cluster = FakeCluster(run={"backoffLimit": 3})
+    computing = Progress.at(0, 9, None).model_copy(update={"reference_percent": 40})
+    cluster.step(pod(0), pod(1), report=Report(progress=computing))
+    assert "Computing the reference's log-probabilities" in shown(cluster.owner)
+    assert "40% computed" in shown(cluster.owner)
+
+    line = {"step": 1, "loss": 0.5, "gradNorm": 1, "learningRate": 1, "tokens": 9, "supervisedTokens": 4, "seconds": 1}
+    line |= {"rewardAccuracy": 0.75, "rewardMargin": 0.5, "evalLoss": 0.6, "evalRewardAccuracy": 0.625}
+    progress = Progress.after([StepMetrics.model_validate(line)], 9)
+    cluster.step(pod(0), pod(1), report=Report(progress=progress), after=60)
+    printed = shown(cluster.owner)
+    assert "accuracy 75.0%, margin 0.5" in printed
+    assert "reward accuracy 62.5%" in printed
+    assert "computed" not in printed

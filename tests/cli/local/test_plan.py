@@ -148,3 +148,16 @@ def test_the_activations_are_about_what_autograd_keeps(family, method, saved):
 )
 def test_a_quantity_is_read_as_kubernetes_reads_it(text, value):
     assert amount(text) == value
+
+
+def test_a_pair_is_planned_as_one_micro_batch_after_a_reference_pass(large, tmp_path, capsys):
+    def activations(row, **sections):
+        rows = mixes.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", **row}] * 2)
+        show(load_job(write_job(tmp_path, large, rows, training={"microBatchTokens": 100}, **sections)), "80Gi")
+        printed = capsys.readouterr().out
+        return float(re.search(r"([\d.]+) GiB  activations", printed)[1]), printed
+
+    one, _ = activations({"completion": "a" * 1500})
+    both, printed = activations({"chosen": "a" * 1500, "rejected": "b" * 1500}, objective={"type": "dpo"})
+    assert both > 1.5 * one
+    assert "the reference takes a forward pass over 6,040 tokens" in printed

@@ -57,3 +57,13 @@ def test_each_sequence_of_an_example_is_shown_as_the_model_sees_it(preview, tmp_
     lines = map(json.loads, preview(data, as_json=True).splitlines())
     trained = [[label for label in line["labels"] if label != -100] for line in lines]
     assert tiny.tokenizer().batch_decode(trained) == ["first<|end|>", "second<|end|>"]
+
+
+def test_both_answers_of_a_pair_are_shown(tiny_model, tmp_path, capsys):
+    rows = mixes.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "chosen": "Hello", "rejected": "What"}])
+    spec = spec_of(model={"uri": str(tiny_model)}, objective={"type": "dpo"}, data={"train": [str(rows)]})
+    show(spec, None, as_json=False)
+    shown = re.findall(r"example 1, (\w+)|⟦(\w+)", capsys.readouterr().out)
+    assert ["".join(match) for match in shown] == ["chosen", "Hello", "rejected", "What"]
+    show(spec, None, as_json=True)
+    assert [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()] == ["chosen", "rejected"]

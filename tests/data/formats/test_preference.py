@@ -108,8 +108,8 @@ def test_two_plain_texts_are_trained_from_where_they_differ(prepare):
 
 def test_tool_calls_and_reasoning_are_labelled_as_in_sft(prepare):
     template = (
-        "{% for m in messages %}<|{{ m.role }}|>{{ '(' ~ m.reasoning ~ ')' if m.reasoning and loop.last }}{{ m.content }}"
-        "{{ m.tool_calls[0].function | tojson if m.tool_calls }}<|end|>{% endfor %}"
+        "{% for m in messages %}<|{{ m.role }}|>{{ '(' ~ m.reasoning ~ ')' if m.reasoning and loop.last }}"
+        "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}<|end|>{% endfor %}"
         "{{ '<|assistant|>' if add_generation_prompt }}"
     )
     call = answer("", reasoning="ask", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {}}}])
