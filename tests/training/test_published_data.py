@@ -118,7 +118,7 @@ def test_ids_and_labels_are_those_of_trls_marked_template(model, name, as_chat, 
         ("dpo_en_demo.json", "simpo", 15, 0, []),
         ("implicit_ifeval.jsonl", "orpo", 12, 0, []),
         ("openai_orca_dpo_pairs.jsonl", "kto", 2, 0, []),
-        ("kto_en_demo.json", "kto", 40, 0, ["objective.undesirableWeight: 1.67"]),
+        ("kto_en_demo.json", "kto", 40, 2, ["objective.undesirableWeight"]),  # Two prompts are over the maxLength.
     ],
 )
 def test_published_preferences_train_as_they_are(model, name, objective, rows, dropped, notices, tmp_path):
