@@ -63,7 +63,7 @@ spec:
                 description: The base model.
                 properties:
                   uri:
-                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix`, `pvc://claim/path` or a directory. Immutable.'
+                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or a directory. Immutable.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -155,12 +155,12 @@ spec:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
-                  message: uri must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                  message: uri must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: "!has(self.cache) || (!self.cache.contains('://') || self.cache.startsWith('pvc://')) && (!self.cache.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.cache.startsWith('s3://arn:'))"
                   message: cache must be pvc:// or a path, and hold no credentials
-                - rule: "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')"
-                  message: cache applies only to an hf:// or s3:// model; any other is read in place
+                - rule: "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://')"
+                  message: cache applies only to a model on the Hub or in a bucket; any other is read in place
                 - rule: self.revision == 'main' || self.uri.startsWith('hf://')
                   message: revision applies only to an hf:// model
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
@@ -266,8 +266,8 @@ spec:
                 type: object
                 default: {}
                 x-kubernetes-validations:
-                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
-                  message: initFrom must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('gs://') || self.initFrom.startsWith('az://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
+                  message: initFrom must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: 'has(self.rank) ? has(oldSelf.rank) && self.rank == oldSelf.rank : !has(oldSelf.rank)'
                   message: 'lora.rank is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.alpha) ? has(oldSelf.alpha) && self.alpha == oldSelf.alpha : !has(oldSelf.alpha)'
@@ -318,18 +318,18 @@ spec:
                 - embeddings
                 type: object
                 x-kubernetes-validations:
-                - rule: "!has(self.embeddings) || (!self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://') || self.embeddings.startsWith('pvc://')) && (!self.embeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.embeddings.startsWith('s3://arn:'))"
-                  message: embeddings must be hf://, s3://, pvc:// or a path, and hold no credentials
-                - rule: "!has(self.validationEmbeddings) || (!self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://') || self.validationEmbeddings.startsWith('pvc://')) && (!self.validationEmbeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.validationEmbeddings.startsWith('s3://arn:'))"
-                  message: validationEmbeddings must be hf://, s3://, pvc:// or a path, and hold no credentials
-                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
-                  message: initFrom must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.embeddings) || (!self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://') || self.embeddings.startsWith('gs://') || self.embeddings.startsWith('az://') || self.embeddings.startsWith('pvc://')) && (!self.embeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.embeddings.startsWith('s3://arn:'))"
+                  message: embeddings must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.validationEmbeddings) || (!self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://') || self.validationEmbeddings.startsWith('gs://') || self.validationEmbeddings.startsWith('az://') || self.validationEmbeddings.startsWith('pvc://')) && (!self.validationEmbeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.validationEmbeddings.startsWith('s3://arn:'))"
+                  message: validationEmbeddings must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('gs://') || self.initFrom.startsWith('az://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
+                  message: initFrom must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
               data:
                 description: The examples, and how they are tokenized.
                 properties:
                   train:
                     default: []
-                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable."
+                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key` (or `gs://`, `az://`), `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable."
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -405,8 +405,8 @@ spec:
                       - uri
                       type: object
                       x-kubernetes-validations:
-                      - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
-                        message: uri must be hf://, s3://, pvc:// or a path, and hold no credentials
+                      - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                        message: uri must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                     maxItems: 64
                     minItems: 1
                     type: array
@@ -522,10 +522,10 @@ spec:
                 x-kubernetes-validations:
                 - rule: (size(self.train) > 0) != has(self.sources)
                   message: set exactly one of train, sources
-                - rule: self.train.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
-                  message: each of train must be hf://, s3://, pvc:// or a path, and hold no credentials
-                - rule: self.validation.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
-                  message: each of validation must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: self.train.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('gs://') || uri.startsWith('az://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
+                  message: each of train must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: self.validation.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('gs://') || uri.startsWith('az://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
+                  message: each of validation must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: size(self.validation) == 0 || !has(self.validationFraction)
                   message: set at most one of validation, validationFraction
                 - rule: self.format != 'messages' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))
@@ -759,8 +759,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '[has(self.everySeconds), has(self.everySteps), has(self.perEpoch)].filter(set, set).size() <= 1'
                   message: set at most one of everySeconds, everySteps, perEpoch
-                - rule: "!has(self.resumeFrom) || (!self.resumeFrom.contains('://') || self.resumeFrom.startsWith('s3://') || self.resumeFrom.startsWith('pvc://')) && (!self.resumeFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.resumeFrom.startsWith('s3://arn:'))"
-                  message: resumeFrom must be s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.resumeFrom) || (!self.resumeFrom.contains('://') || self.resumeFrom.startsWith('s3://') || self.resumeFrom.startsWith('gs://') || self.resumeFrom.startsWith('az://') || self.resumeFrom.startsWith('pvc://')) && (!self.resumeFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.resumeFrom.startsWith('s3://arn:'))"
+                  message: resumeFrom must be s3://, gs://, az://, pvc:// or a path, and hold no credentials
               parallel:
                 description: 'The layout: nodes and the parallelism strategy. It changes the speed, not the result.'
                 properties:
@@ -832,7 +832,7 @@ spec:
                 description: Where the results go.
                 properties:
                   uri:
-                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix`, `pvc://claim/path` or, with `tunelet run`, a directory. Immutable.'
+                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or, with `tunelet run`, a directory. Immutable.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -848,31 +848,36 @@ spec:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
-                  message: uri must be s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                  message: uri must be s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
                   message: 'output.uri is immutable: delete the job and apply it again, or apply one with another name'
               storage:
-                description: How `s3://` is reached.
+                description: How `s3://`, `gs://` and `az://` are reached.
                 properties:
                   endpoint:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: 'URL of an S3-compatible object store, without credentials. Default: AWS.'
+                    description: "URL of the object store, such as an S3-compatible one, without credentials. Default: the cloud's own."
                   region:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Region of the buckets.
+                    description: Region of the S3 buckets.
                   secretName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`; the trainer container never sees it. Without it, and with `tunelet run`, boto3 finds the credentials.
+                    description: 'Secret with the credentials, as variables: `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, `GOOGLE_SERVICE_ACCOUNT_KEY`, or `AZURE_STORAGE_ACCOUNT_KEY`. The trainer container never sees it. Without it, and with `tunelet run`, they come from the environment or from workload identity.'
+                  azureAccount:
+                    maxLength: 24
+                    pattern: ^[a-z0-9]{3,24}$
+                    type: string
+                    description: 'The storage account that holds the containers of `az://` URIs. Default: `AZURE_STORAGE_ACCOUNT_NAME`.'
                   pathStyle:
                     type: boolean
-                    description: "Put the bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."
+                    description: "Put an S3 bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."
                   caBundle:
                     maxLength: 65536
                     minLength: 1
@@ -976,6 +981,8 @@ spec:
               message: evaluation needs data.validation or data.validationFraction
             - rule: size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)
               message: graphPrefix.validationEmbeddings needs data.validation
+            - rule: "!has(self.storage.serverSideEncryption) || self.output.uri.startsWith('s3://')"
+              message: storage.serverSideEncryption applies only to an output in s3://
             - rule: "!(has(self.model.quantization) && self.method == 'full')"
               message: 'model.quantization does not work with method: full: use method: lora, or no quantization'
             - rule: "!(has(self.model.quantization) && self.lora.bias != 'none')"
@@ -1004,26 +1011,26 @@ spec:
               message: 'evaluation.exactMatch does not work with data.lossOn: all: use data.lossOn: assistant'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
-            - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')
-              message: on a cluster output.uri must be s3:// or pvc://, as a pod's own disk goes with the pod
+            - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('gs://') || self.output.uri.startsWith('az://') || self.output.uri.startsWith('pvc://')
+              message: on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod
             - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster model.uri and data.train must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster model.uri and data.train must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster data.validation must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster data.validation must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: "!has(self.data.sources) || self.data.sources.all(source, source.uri.contains('://') || source.uri.startsWith('/'))"
-              message: on a cluster each uri of data.sources must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster each uri of data.sources must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/'))
-              message: on a cluster lora.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster lora.initFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.model) || !has(self.model.cache) || self.model.cache.contains('://') || self.model.cache.startsWith('/'))
-              message: on a cluster model.cache must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster model.cache must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.checkpoint) || !has(self.checkpoint.resumeFrom) || self.checkpoint.resumeFrom.contains('://') || self.checkpoint.resumeFrom.startsWith('/'))
-              message: on a cluster checkpoint.resumeFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster checkpoint.resumeFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.embeddings) || self.graphPrefix.embeddings.contains('://') || self.graphPrefix.embeddings.startsWith('/'))
-              message: on a cluster graphPrefix.embeddings must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.embeddings must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings) || self.graphPrefix.validationEmbeddings.contains('://') || self.graphPrefix.validationEmbeddings.startsWith('/'))
-              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
-              message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
             - rule: 'has(self.graphPrefix) ? has(oldSelf.graphPrefix) && self.graphPrefix == oldSelf.graphPrefix : !has(oldSelf.graphPrefix)'

@@ -9,12 +9,14 @@ import pytest
 from hypothesis import settings
 
 import devcluster
-from tests.kit import programs, servers, tiny
+from tests.kit import azurite, programs, servers, tiny
+from tests.kit.ceph import radosgw
+from tests.kit.gcs import TOKEN, MockGcs
 from tests.kit.parts import need
 from tunelet_pod.environment import disable_hub_kernels
 
-# Whatever the user's own AWS set-up is, no test sees it.
-for name in [name for name in os.environ if name.startswith("AWS_")]:
+# Whatever the user's own cloud logins are, no test sees them. With keys, no client asks a metadata server.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -23,6 +25,9 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_ACCESS_KEY_ID": "test-access-key",
     "AWS_SECRET_ACCESS_KEY": "test-secret-key",
+    "AZURE_STORAGE_ACCOUNT_NAME": "tests",
+    "AZURE_STORAGE_ACCOUNT_KEY": "dGVzdC1hY2NvdW50LWtleQ==",
+    "GOOGLE_BEARER_TOKEN": TOKEN,
 }
 
 disable_hub_kernels()  # The references, too, are plain transformers.
@@ -96,6 +101,29 @@ def seaweedfs(program, tmp_path_factory):
     """The endpoint of a second implementation of S3."""
     with servers.seaweedfs(program("weed"), tmp_path_factory.mktemp("seaweedfs")) as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def ceph(tmp_path_factory):
+    """The endpoint of Ceph's S3 gateway."""
+    with radosgw(tmp_path_factory.mktemp("ceph")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    """The endpoint of Azurite."""
+    with azurite.serve(tmp_path_factory.mktemp("azurite")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    """A mock of Google Cloud Storage. It also stands in for the metadata server, should a client look for one."""
+    with MockGcs() as server, pytest.MonkeyPatch.context() as patch:
+        for variable in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+            patch.setenv(variable, server.endpoint.removeprefix("http://"))
+        yield server
 
 
 @pytest.fixture

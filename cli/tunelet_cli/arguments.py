@@ -11,12 +11,12 @@ from tunelet_cli.manifest import UserError
 
 JobManifest = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A FineTuneJob; its paths are relative to it.")]
 JobName = Annotated[str, typer.Argument(help="A FineTuneJob on the cluster.")]
-Source = Annotated[str, typer.Argument(help="A job's name; or an output, or a folder of one, as a path or s3://.")]
+Source = Annotated[str, typer.Argument(help="A job's name; or an output, or a folder of one, as a path or a URI.")]
 Merged = Annotated[bool, typer.Option("--merged", help="Use merged/ instead of final/.")]
 Step = Annotated[int | None, typer.Option(min=1, help="Use that step's export instead of final/.")]
-Endpoint = Annotated[str | None, typer.Option(help="URL of an S3-compatible object store.")]
+Endpoint = Annotated[str | None, typer.Option(help="URL of the object store, such as an S3-compatible one.")]
 BaseModelUri = Annotated[
-    str | None, typer.Option(help="Where the base model is now: a path, s3:// or hf://name[@revision].")
+    str | None, typer.Option(help="Where the base model is now: a path, a URI in a bucket or hf://name[@revision].")
 ]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.", rich_help_panel="Cluster")]
 KubectlOption = Annotated[str | None, typer.Option(help="As for kubectl.", rich_help_panel="Cluster")]
@@ -29,4 +29,4 @@ def refuse_credentials(*uris: str | None) -> None:
     """Raises if a URI contains credentials, which messages would otherwise print."""
     for uri in uris:
         if uri and has_credentials(uri) and not _HUB_NAME_WITH_REVISION.match(uri):
-            raise UserError("a URI must hold no credentials; use the AWS_ variables or a profile, and HF_TOKEN")
+            raise UserError("a URI must hold no credentials; use the AWS_, GOOGLE_ or AZURE_ variables, and HF_TOKEN")

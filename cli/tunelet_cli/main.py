@@ -113,7 +113,7 @@ def run(
 @app.command()
 def convert(
     checkpoint: Annotated[
-        str, typer.Argument(help="A checkpoints/step-N, as a path or s3://; with --merged, or an export.")
+        str, typer.Argument(help="A checkpoints/step-N, as a path or a URI; with --merged, or an export.")
     ],
     out: Annotated[str, typer.Argument(help="A new or empty directory.")],
     merged: Annotated[bool, typer.Option("--merged", help="Merge the adapter into its base model.")] = False,

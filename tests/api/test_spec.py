@@ -178,3 +178,10 @@ def test_full_fine_tuning_has_a_lower_default_learning_rate():
 def test_any_failure_leaves_space_for_the_report_in_a_termination_message(text):
     outcome = Outcome(failure=Failure.of(JobError(Reason.OUT_OF_MEMORY, text)))
     assert len(outcome.model_dump_json(exclude_none=True).encode()) < 2048
+
+
+def test_one_endpoint_cannot_serve_two_clouds():
+    sections = {"model": {"uri": "s3://a/model"}, "output": {"uri": "gs://b/out"}}
+    assert spec_of(**sections).bucket_schemes == ["s3://", "gs://"]
+    with pytest.raises(ValidationError, match="cannot serve s3:// and gs:// at once"):
+        spec_of(**sections, storage={"endpoint": "https://store.example"})

@@ -11,10 +11,12 @@ def _update(spec, sections):
 
 def manifest(name="test", **sections):
     """Returns a minimal valid job manifest, with the fields of `sections` added to it."""
+    # One endpoint serves one kind of bucket.
+    scheme = next((scheme for scheme in ("gs", "az") if f"'{scheme}://" in str(sections)), "s3")
     spec = {
-        "model": {"uri": "s3://bucket/model"},
-        "data": {"train": ["s3://bucket/train.jsonl"]},
-        "output": {"uri": "s3://bucket/out"},
+        "model": {"uri": f"{scheme}://bucket/model"},
+        "data": {"train": [f"{scheme}://bucket/train.jsonl"]},
+        "output": {"uri": f"{scheme}://bucket/out"},
     }
     if "sources" in sections.get("data", {}):
         del spec["data"]["train"]
@@ -77,15 +79,22 @@ _FORMATS_WITH_OTHER_COLUMNS = (
     ("text", "tools", "prompt, input, completion, system, messages, tools"),
 )
 
+_READABLE = "hf://, s3://, gs://, az://, pvc:// or a path"
+
 # Sections that break one rule each, and what both `tunelet validate` and the API server then say.
 BROKEN_RULES = [
-    ({"model": {"uri": "gs://bucket/model"}}, "uri must be hf://, s3://, pvc:// or a path"),
+    ({"model": {"uri": "oss://bucket/model"}}, f"uri must be {_READABLE}"),
     (
         {"storage": {"endpoint": "https://KEY:SECRET@store.example"}},
         "endpoint must be an http:// or https:// URL, without credentials or a query",
     ),
+    (
+        {"output": {"uri": "gs://bucket/out"}, "storage": {"serverSideEncryption": "AES256"}},
+        "storage.serverSideEncryption applies only to an output in s3://",
+    ),
+    ({"storage": {"kmsKeyId": "key"}}, "kmsKeyId needs serverSideEncryption: aws:kms"),
     ({"model": {"revision": "v2"}}, "revision applies only to an hf:// model"),
-    ({"data": {"train": ["s3://a/b.csv", "https://c/d.csv"]}}, "each of train must be hf://, s3://, pvc:// or a path"),
+    ({"data": {"train": ["s3://a/b.csv", "https://c/d.csv"]}}, f"each of train must be {_READABLE}"),
     ({"data": {"columns": {"messages": "a", "prompt": "b"}}}, "name either messages, or prompt and completion"),
     ({"data": {"columns": {"text": "a", "system": "b"}}}, "text goes with no other column"),
     *(
@@ -94,7 +103,7 @@ BROKEN_RULES = [
     ),
     ({"data": {"train": []}}, "set exactly one of train, sources"),
     ({"data": mixed(_SOURCE, train=["s3://a/c.csv"])}, "set exactly one of train, sources"),
-    ({"data": mixed(_SOURCE, {"uri": "gs://a/b.csv"})}, "uri must be hf://, s3://, pvc:// or a path"),
+    ({"data": mixed(_SOURCE, {"uri": "oss://a/b.csv"})}, f"uri must be {_READABLE}"),
     ({"data": mixed(_SOURCE | {"columns": {"text": "a", "system": "b"}})}, "text goes with no other column"),
     *(
         (
@@ -115,13 +124,13 @@ BROKEN_RULES = [
     ({"model": {"cache": "s3://a/b"}}, "cache must be pvc:// or a path"),
     (
         {"model": {"uri": "pvc://a/b", "cache": "pvc://a/c"}},
-        "cache applies only to an hf:// or s3:// model; any other is read in place",
+        "cache applies only to a model on the Hub or in a bucket; any other is read in place",
     ),
-    ({"checkpoint": {"resumeFrom": "hf://a/b"}}, "resumeFrom must be s3://, pvc:// or a path"),
+    ({"checkpoint": {"resumeFrom": "hf://a/b"}}, "resumeFrom must be s3://, gs://, az://, pvc:// or a path"),
     ({"training": {"warmupRatio": 0.1, "warmupSteps": 0}}, "set at most one of warmupRatio, warmupSteps"),
     ({"checkpoint": {"everySteps": 5, "perEpoch": 2}}, "set at most one of everySeconds, everySteps, perEpoch"),
-    ({"output": {"uri": "hf://me/adapter"}}, "uri must be s3://, pvc:// or a path"),
-    ({"data": {"validation": ["gs://a/b.csv"]}}, "each of validation must be hf://, s3://, pvc:// or a path"),
+    ({"output": {"uri": "hf://me/adapter"}}, "uri must be s3://, gs://, az://, pvc:// or a path"),
+    ({"data": {"validation": ["oss://a/b.csv"]}}, f"each of validation must be {_READABLE}"),
     (
         {"data": {"validation": ["s3://a/b.csv"], "validationFraction": 0.1}},
         "set at most one of validation, validationFraction",
@@ -131,16 +140,16 @@ BROKEN_RULES = [
         {"data": {"validationFraction": 0.1}, "evaluation": {"perEpoch": 1, "everySteps": 1}},
         "set at most one of perEpoch, everySteps",
     ),
-    ({"lora": {"initFrom": "gs://a/b"}}, "initFrom must be hf://, s3://, pvc:// or a path"),
+    ({"lora": {"initFrom": "oss://a/b"}}, f"initFrom must be {_READABLE}"),
     ({"method": "full", "lora": {"rank": 4}}, "method: full has no adapter; remove lora, or use method: lora"),
     (
         {"model": {"quantization": {"bits": 8, "type": "nf4"}}},
         "type, doubleQuant, computeDtype and storageDtype apply only to bits: 4",
     ),
-    ({"graphPrefix": {"embeddings": "gs://a/b.npy"}}, "embeddings must be hf://, s3://, pvc:// or a path"),
+    ({"graphPrefix": {"embeddings": "oss://a/b.npy"}}, f"embeddings must be {_READABLE}"),
     (
-        {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "gs://a/b.npy"}},
-        "validationEmbeddings must be hf://, s3://, pvc:// or a path",
+        {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "oss://a/b.npy"}},
+        f"validationEmbeddings must be {_READABLE}",
     ),
     (
         {"graphPrefix": {"embeddings": "/a.npy", "validationEmbeddings": "/b.npy"}},

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import socketserver
+import ssl
 import subprocess
 import threading
 import time
@@ -12,6 +13,8 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import boto3
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -40,11 +43,13 @@ def new_bucket(endpoint, verify=None):
 
 
 @contextmanager
-def _serving(command, folder, endpoint, environment, verify=None):
+def serving(command, folder, endpoint, environment, verify=None, probe=new_bucket):
+    """Runs a server, and yields its endpoint once `probe` can create a bucket there."""
+
     def ready():
         assert server.poll() is None, (folder / "log").read_text()
-        with suppress(BotoCoreError, ClientError):
-            return new_bucket(endpoint, verify)
+        with suppress(BotoCoreError, ClientError, ConnectionError):
+            return probe(endpoint, verify)
 
     environment |= {"HOME": str(folder), "PATH": os.environ["PATH"]}
     with (
@@ -52,19 +57,39 @@ def _serving(command, folder, endpoint, environment, verify=None):
         subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log) as server,
     ):
         try:
-            until(ready, "the S3 server", 120)
+            until(ready, "the object store", 120)
             yield endpoint
         finally:
             server.kill()
+
+
+def tls_context(folder):
+    """Returns a server's context with a new self-signed certificate, which is `public.crt` in the folder."""
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    request += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    request += ["-keyout", "private.key", "-out", "public.crt"]
+    subprocess.run(request, cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "public.crt", folder / "private.key")
+    return context
+
+
+def sign_again(request):
+    """Renews the S3 signature of a request whose headers an `HttpProxy` has changed."""
+    del request.headers["Authorization"]
+    url = f"http://{request.headers['Host']}{request.path}"
+    signed = AWSRequest(request.method, url, dict(request.headers), request.body)
+    S3SigV4Auth(boto3.Session().get_credentials(), "s3", "us-east-1").add_auth(signed)
+    for name, value in signed.headers.items():
+        del request.headers[name]
+        request.headers[name] = value
 
 
 def minio(program, folder, tls=False):
     """Returns a context that serves MinIO. With `tls`, its CA's certificate is `public.crt` in the folder."""
     address = f"127.0.0.1:{free_ports(1)[0]}"
     if tls:
-        request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-        request += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
-        subprocess.run(request, cwd=folder, check=True, capture_output=True)
+        tls_context(folder)
     environment = {
         "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
         "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
@@ -74,7 +99,7 @@ def minio(program, folder, tls=False):
     command = [program, "server", folder / "data", "--address", address, "--certs-dir", folder, "--quiet"]
     verify = str(folder / "public.crt") if tls else None
     scheme = "https" if tls else "http"
-    return _serving(command, folder, f"{scheme}://{address}", environment, verify)
+    return serving(command, folder, f"{scheme}://{address}", environment, verify)
 
 
 def seaweedfs(program, folder):
@@ -88,7 +113,7 @@ def seaweedfs(program, folder):
     options |= {"s3.port.iceberg": 0, "volume.max": 2000, "master.volumeSizeLimitMB": 64, "master.telemetry": "false"}
     options |= {"volume.minFreeSpace": 0}
     command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-    return _serving(command, folder, f"http://127.0.0.1:{ports['s3.port']}", {})
+    return serving(command, folder, f"http://127.0.0.1:{ports['s3.port']}", {})
 
 
 class Proxy(socketserver.ThreadingTCPServer):

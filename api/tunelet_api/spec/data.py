@@ -121,7 +121,8 @@ class Data(Section):
 
     train: list[Uri] = Field([], max_length=256)
     """Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with
-    gzip or zstd: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path."""
+    gzip or zstd: `s3://bucket/key` (or `gs://`, `az://`), `hf://datasets/owner/name/path`, `pvc://claim/path` or a
+    path."""
     sources: Annotated[list[Source], Field(min_length=1, max_length=64)] | None = None
     """Instead of `train`: datasets that are shuffled together, each read in its own way and repeated."""
     validation: list[Uri] = Field([], max_length=256)

@@ -21,7 +21,7 @@ from tunelet_api.spec.resources import Resources
 from tunelet_api.spec.run import Run
 from tunelet_api.spec.storage import Storage
 from tunelet_api.spec.training import Training
-from tunelet_api.spec.values import STORES, FreeForm, Name
+from tunelet_api.spec.values import BUCKETS, STORES, FreeForm, Name, has_scheme_cel
 
 GROUP: Final = "tunelet.dev"
 VERSION: Final = "v1alpha1"
@@ -67,7 +67,7 @@ class Spec(Section):
     output: Output
     """Where the results go."""
     storage: Storage = Storage()
-    """How `s3://` is reached."""
+    """How `s3://`, `gs://` and `az://` are reached."""
     resources: Resources = Resources()
     """Resources of each pod's trainer container."""
     pod_template: FreeForm = {}
@@ -93,6 +93,11 @@ class Spec(Section):
             lambda spec: spec.data.validation or not (spec.graph_prefix and spec.graph_prefix.validation_embeddings),
             "graphPrefix.validationEmbeddings needs data.validation",
         ),
+        Rule(
+            "!has(self.storage.serverSideEncryption) || self.output.uri.startsWith('s3://')",
+            lambda spec: spec.storage.server_side_encryption is None or spec.output.uri.startswith("s3://"),
+            "storage.serverSideEncryption applies only to an output in s3://",
+        ),
         *(conflict.rule for conflict in CONFLICTS),
     )
 
@@ -106,6 +111,29 @@ class Spec(Section):
     def _check_claim_uris(self) -> Self:
         list(volumes.uses(self))
         return self
+
+    @model_validator(mode="after")
+    def _check_endpoint(self) -> Self:
+        """Not a rule of the CRD, where it would cost too much. One cloud's token must not go to another's server."""
+        if self.storage.endpoint and len(self.bucket_schemes) > 1:
+            variables = "AWS_ENDPOINT_URL, GOOGLE_BASE_URL or AZURE_STORAGE_ENDPOINT"
+            schemes = " and ".join(self.bucket_schemes)
+            raise ValueError(f"storage.endpoint cannot serve {schemes} at once; put {variables} beside the credentials")
+        return self
+
+    @property
+    def input_uris(self) -> list[str]:
+        """The URIs of all that the job reads, except for the model."""
+        prefix = self.graph_prefix
+        graph = (prefix.embeddings, prefix.validation_embeddings, prefix.init_from) if prefix else ()
+        uris = (*self.data.train_uris, *self.data.validation, *graph, self.lora.init_from, self.checkpoint.resume_from)
+        return [uri for uri in uris if uri]
+
+    @property
+    def bucket_schemes(self) -> list[str]:
+        """The schemes of the object stores that the job uses."""
+        uris = (self.model.uri, *self.input_uris, self.output.uri)
+        return [scheme for scheme in BUCKETS if any(uri.startswith(scheme) for uri in uris)]
 
     @property
     def resolved_learning_rate(self) -> float:
@@ -139,7 +167,7 @@ class Spec(Section):
 
 
 _IS_ABSOLUTE_CEL = "{0}.contains('://') || {0}.startsWith('/')"
-_MUST_BE_ABSOLUTE = "must begin with hf://, s3://, pvc:// or, for a path in the pod, /"
+_MUST_BE_ABSOLUTE = "must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /"
 
 
 def _is_absolute(uri: str) -> bool:
@@ -170,9 +198,9 @@ def _absolute(*paths: str, lists: tuple[str, ...] = ()) -> Rule:
 
 CLUSTER_RULES = (
     Rule(
-        "self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')",
+        has_scheme_cel("self.output.uri", STORES),
         lambda spec: spec.output.uri.startswith(STORES),
-        "on a cluster output.uri must be s3:// or pvc://, as a pod's own disk goes with the pod",
+        "on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod",
     ),
     _absolute("model.uri", lists=("data.train",)),
     _absolute(lists=("data.validation",)),

@@ -5,7 +5,7 @@ from typing import Literal
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.lora import Lora
-from tunelet_api.spec.values import Name, Uri, readable
+from tunelet_api.spec.values import BUCKETS, Name, Uri, has_scheme_cel, readable
 
 # The two other sections are public under this module too.
 __all__ = ["GraphPrefix", "Lora", "Model", "Quantization", "SecretKey"]
@@ -48,8 +48,8 @@ class Model(Section):
     """Where the base model comes from, and how it is loaded."""
 
     uri: Uri
-    """A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix`, `pvc://claim/path` or
-    a directory."""
+    """A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` (or `gs://`,
+    `az://`), `pvc://claim/path` or a directory."""
     revision: Name = "main"
     """Branch, tag or commit of an `hf://` model. It is resolved once, then pinned for every restart."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -69,9 +69,9 @@ class Model(Section):
         readable("uri"),
         readable("cache", ("pvc://",)),
         Rule(
-            "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')",
-            lambda model: model.cache is None or model.uri.startswith(("hf://", "s3://")),
-            "cache applies only to an hf:// or s3:// model; any other is read in place",
+            f"!has(self.cache) || {has_scheme_cel('self.uri', ('hf://', *BUCKETS))}",
+            lambda model: model.cache is None or model.uri.startswith(("hf://", *BUCKETS)),
+            "cache applies only to a model on the Hub or in a bucket; any other is read in place",
         ),
         Rule(
             "self.revision == 'main' || self.uri.startsWith('hf://')",

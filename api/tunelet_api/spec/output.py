@@ -8,8 +8,8 @@ class Output(Section):
     """Where the results are written, and in which forms."""
 
     uri: Uri
-    """Where checkpoints, exports and `final/` go: `s3://bucket/prefix`, `pvc://claim/path` or, with `tunelet run`, a
-    directory."""
+    """Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or,
+    with `tunelet run`, a directory."""
     merged: bool = False
     """Also write `merged/`: the base model with the adapter merged in, which any server loads."""
     overwrite: bool = False

@@ -15,14 +15,17 @@ class Storage(Section):
     """The endpoint and the credentials of the object store."""
 
     endpoint: Uri | None = None
-    """URL of an S3-compatible object store, without credentials. Default: AWS."""
+    """URL of the object store, such as an S3-compatible one, without credentials. Default: the cloud's own."""
     region: Name | None = None
-    """Region of the buckets."""
+    """Region of the S3 buckets."""
     secret_name: Name | None = None
-    """Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`; the trainer container never sees it. Without it,
-    and with `tunelet run`, boto3 finds the credentials."""
+    """Secret with the credentials, as variables: `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
+    `GOOGLE_SERVICE_ACCOUNT_KEY`, or `AZURE_STORAGE_ACCOUNT_KEY`. The trainer container never sees it. Without it, and
+    with `tunelet run`, they come from the environment or from workload identity."""
+    azure_account: Annotated[str, Field(pattern="^[a-z0-9]{3,24}$", max_length=24)] | None = None
+    """The storage account that holds the containers of `az://` URIs. Default: `AZURE_STORAGE_ACCOUNT_NAME`."""
     path_style: bool | None = None
-    """Put the bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."""
+    """Put an S3 bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."""
     ca_bundle: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
     """The certificates of a private CA with which to verify the object store, instead of the public ones: PEM text, or
     the path of a PEM file."""

@@ -38,8 +38,9 @@ def _check_depth(value: dict[str, Any]) -> dict[str, Any]:
 FreeForm = Annotated[dict[str, Any], AfterValidator(_check_depth), WithJsonSchema({"type": "object", **_ANYTHING})]
 
 
-_SOURCES = ("hf://", "s3://", "pvc://")
-STORES = ("s3://", "pvc://")
+BUCKETS = ("s3://", "gs://", "az://")
+STORES = (*BUCKETS, "pvc://")
+_SOURCES = ("hf://", *STORES)
 # Credentials before the host, where an AWS secret key may contain slashes, or in the query. CEL uses this pattern too.
 _CREDENTIALS = re.compile(
     "(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)"
@@ -77,8 +78,13 @@ def _is_readable(uri: str | None, schemes: tuple[str, ...]) -> bool:
     return is_supported and not has_credentials(uri)
 
 
+def has_scheme_cel(name: str, schemes: tuple[str, ...]) -> str:
+    """Returns the CEL expression that a URI begins with one of `schemes`."""
+    return " || ".join(f"{name}.startsWith('{scheme}')" for scheme in schemes)
+
+
 def _is_readable_cel(name: str, schemes: tuple[str, ...]) -> str:
-    known = " || ".join(f"{name}.startsWith('{scheme}')" for scheme in schemes)
+    known = has_scheme_cel(name, schemes)
     clean = f"!{name}.matches('{_CREDENTIALS.pattern}') || {name}.startsWith('{_ACCESS_POINT}')"
     return f"(!{name}.contains('://') || {known}) && ({clean})"
 

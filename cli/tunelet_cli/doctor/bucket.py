@@ -24,39 +24,17 @@ def _prove_access(store: Store) -> None:
     Output(store).prove_writable()
 
 
-def _conditional_write_problem(store: Store, probe: str) -> str | None:
-    """Tries each condition once where it holds, and once where it does not."""
-    if not store.swap(probe, b"first", None):
-        return "refuses If-None-Match for a new object"
-    if store.swap(probe, b"second", None):
-        return "ignores If-None-Match"
-    first = store.read(probe)
-    if first is None:
-        return "does not return an object that was just written"
-    if not store.swap(probe, b"third", first.version):
-        return "refuses If-Match with the current ETag"
-    if store.swap(probe, b"fourth", first.version):
-        return "ignores If-Match"
-    return None
-
-
-def check_conditional_writes(store: Store) -> Finding:
-    """Checks the conditional writes that keep two attempts from overwriting each other's checkpoints."""
-    subject = "conditional writes"
-    fix = "Upgrade the object store, or use one that honours If-Match and If-None-Match on writes, such as MinIO."
-    probe = _probe_name()
+def _check_writes(store: Store) -> Iterator[Finding]:
+    """Reports what a job's notices would say of conditional writes, versioning and Object Lock."""
     try:
-        try:
-            problem = _conditional_write_problem(store, probe)
-        finally:
-            store.delete(probe)
+        notices = store.notices()
     except JobError as error:
-        # An object store without them may answer 501, which counts as unavailable.
-        unavailable = error.reason is Reason.STORAGE_UNAVAILABLE
-        return Finding(Level.ERROR, subject, str(error), fix if unavailable else error.reason.fix)
-    if problem:
-        return Finding(Level.ERROR, subject, f"the object store {problem}", fix)
-    return Finding(Level.OK, subject, "the object store honours If-Match and If-None-Match")
+        yield Finding(Level.ERROR, "writes", str(error), error.reason.fix)
+        return
+    for notice in notices:
+        yield Finding(Level.WARNING, "writes", notice, "Jobs run all the same. The manual's page on storage has more.")
+    if not notices:
+        yield Finding(Level.OK, "conditional writes", "the object store honours them")
 
 
 def _failure_from_outside(error: JobError, has_job_keys: bool, endpoint: str | None) -> Finding:
@@ -74,9 +52,9 @@ def _failure_from_outside(error: JobError, has_job_keys: bool, endpoint: str | N
 
 def _check_bucket(spec: Spec, cluster: Cluster | None, endpoint: str | None) -> Iterator[Finding]:
     try:
-        storage, has_job_keys = storage_of_job(cluster, spec.storage.plain(), endpoint)
+        storage, has_job_keys = storage_of_job(cluster, spec.output.uri, spec.storage.plain(), endpoint)
     except UnconfirmedEndpointError:
-        message = "not checked: your own AWS login would go to an object store that the job names"
+        message = "not checked: your own login would go to an object store that the job names"
         yield Finding(Level.WARNING, "bucket", message, f"To agree, give --endpoint {spec.storage.endpoint}")
         return
     store = open_store(spec.output.uri, storage)
@@ -90,7 +68,7 @@ def _check_bucket(spec: Spec, cluster: Cluster | None, endpoint: str | None) -> 
         return
     credentials = f"the keys of the Secret {storage.secret_name}" if has_job_keys else "your own credentials"
     yield Finding(Level.OK, "bucket", f"{store.uri()} is reachable and writable, with {credentials}")
-    yield check_conditional_writes(store)
+    yield from _check_writes(store)
 
 
 def _check_directory(uri: str) -> Finding:

@@ -7,6 +7,7 @@ from tunelet_api.spec import Spec
 from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.manifest import cluster_violations
+from tunelet_cli.secret_keys import keys_for
 
 
 class SecretUse(NamedTuple):
@@ -16,7 +17,7 @@ class SecretUse(NamedTuple):
     name: str
     keys: tuple[str, ...]
     keys_are_required: bool
-    """Whether a pod cannot start without them. boto3 also has other ways to log in."""
+    """Whether a pod cannot start without them. An object store also has other ways to log in."""
 
 
 def check_manifest(spec: Spec) -> Iterator[Finding]:
@@ -28,7 +29,7 @@ def check_manifest(spec: Spec) -> Iterator[Finding]:
 def secret_uses(spec: Spec) -> Iterator[SecretUse]:
     """Lists the Secrets that the spec's fields name; those in `podTemplate` are left to Kubernetes."""
     if spec.storage.secret_name:
-        keys = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+        keys = tuple(key for scheme in spec.bucket_schemes or ["s3://"] for key in keys_for(scheme).usual)
         yield SecretUse("storage.secretName", spec.storage.secret_name, keys, keys_are_required=False)
     token = spec.model.token_secret
     if token:

@@ -17,14 +17,12 @@ from tunelet_api.stored import EXPORTS, FINAL, MANIFEST, MERGED, Manifest, step_
 from tunelet_cli.cluster.kubectl import Cluster, Object, status_of, without_resource_type
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.folder import scratch_beside
+from tunelet_cli.secret_keys import SecretKeys, keys_for
 from tunelet_sidecar.export.format import all_formats
 from tunelet_sidecar.output.folders import open_folder
 from tunelet_sidecar.output.reader import OutputReader, manifest_digest
 from tunelet_sidecar.output.records import decode
 from tunelet_sidecar.storage import BUCKET_SCHEMES, is_bucket, is_path
-
-_ACCESS_KEY_ID = "AWS_ACCESS_KEY_ID"
-_CREDENTIAL_VARIABLES = (_ACCESS_KEY_ID, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 class UnconfirmedEndpointError(UserError):
@@ -43,8 +41,8 @@ def storage_at(endpoint: str | None, /, **settings: object) -> Storage:
         raise UserError(explain(error)) from None
 
 
-def _load_credentials(cluster: Cluster, secret_name: str) -> bool:
-    """Copies the AWS keys of a Secret into the environment, and returns whether it had any.
+def _load_credentials(cluster: Cluster, secret_name: str, keys: SecretKeys) -> bool:
+    """Copies one cloud's keys from a Secret into the environment, and returns whether it had them.
 
     No other variable is copied, because that would let the job's author control this process.
     """
@@ -53,26 +51,27 @@ def _load_credentials(cluster: Cluster, secret_name: str) -> bool:
     except UserError as error:
         logging.warning("The job's own keys cannot be read: %s", error)
         return False
-    if _ACCESS_KEY_ID not in data:
+    if not any(data.get(variable) for variable in keys.one_of):
         return False
-    os.environ.pop("AWS_SESSION_TOKEN", None)
-    for variable in data.keys() & _CREDENTIAL_VARIABLES:
+    for variable in [variable for variable in os.environ if variable.startswith(keys.replaces)]:
+        del os.environ[variable]
+    for variable in data.keys() & {*keys.one_of, *keys.others}:
         os.environ[variable] = base64.b64decode(data[variable]).decode(errors="replace").strip()
     return True
 
 
-def storage_of_job(cluster: Cluster | None, settings: Object, endpoint: str | None) -> tuple[Storage, bool]:
-    """Sets up the credentials for a job's `storage`, and returns its settings as they apply on this machine.
+def storage_of_job(cluster: Cluster | None, uri: str, settings: Object, endpoint: str | None) -> tuple[Storage, bool]:
+    """Sets up the credentials for a job's bucket, and returns its `storage` settings as they apply on this machine.
 
     The second value says whether the keys are those of the job's Secret. Without a cluster they never are.
     """
     storage = storage_at(endpoint, **settings)
     has_job_keys = False
     if cluster and storage.secret_name:
-        has_job_keys = _load_credentials(cluster, storage.secret_name)
+        has_job_keys = _load_credentials(cluster, storage.secret_name, keys_for(uri))
     if not has_job_keys and storage.endpoint and not endpoint:
         raise UnconfirmedEndpointError(
-            f"your own AWS login would go to the endpoint in the job; to agree, give --endpoint {storage.endpoint}"
+            f"your own login would go to the endpoint in the job; to agree, give --endpoint {storage.endpoint}"
         )
     if cluster and storage.ca_bundle and "-----BEGIN" not in storage.ca_bundle:  # It is a path in the pod.
         storage = storage.model_copy(update={"ca_bundle": None})
@@ -143,7 +142,7 @@ def _result_of_job(cluster: Cluster, name: str, folder: str, endpoint: str | Non
         if status.checkpoint and job["spec"]["checkpoint"]["export"] == "every":
             message += f"; --step {status.checkpoint.step} takes its last checkpoint"
         raise UserError(message)
-    storage, _ = storage_of_job(cluster, job["spec"].get("storage", {}), endpoint)
+    storage, _ = storage_of_job(cluster, uri, job["spec"].get("storage", {}), endpoint)
     digest = status.artifact.digest if status.artifact and folder == FINAL else None
     return _result_at(f"{uri}/{folder}", storage, digest)
 

@@ -197,6 +197,7 @@ def _base_template(owner: Object, job: FineTuneJob, attempt: int, config: Config
                 **propagation.annotations(owner),
                 "kubectl.kubernetes.io/default-container": "trainer",
                 "eks.amazonaws.com/skip-containers": "trainer",
+                "azure.workload.identity/skip-containers": "trainer",
             },
         },
         "spec": {

@@ -1,14 +1,18 @@
 """The checks of a job's output, against MinIO and a directory."""
 
+import os
+from types import SimpleNamespace
+
 import pytest
 
-from tests.kit.cluster_objects import problems
+from tests.kit.cluster_objects import problems, secret
+from tests.kit.http_proxy import HttpProxy
 from tests.kit.manifests import spec_of
-from tunelet_api.spec import Storage
+from tests.kit.servers import sign_again
+from tests.kit.stores import new_output
 from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.doctor import bucket as bucket_checks
 from tunelet_cli.doctor.finding import Level
-from tunelet_sidecar.storage.s3 import S3Store
 
 
 def check_output(uri, endpoint=None, cluster=None, **storage):
@@ -29,6 +33,16 @@ def test_a_good_bucket_passes_and_loses_nothing_but_the_probes(minio, s3, bucket
     assert keys_in(s3, bucket) == others
 
 
+def test_a_container_in_azure_is_checked_with_the_key_of_the_jobs_secret(request, azure, monkeypatch):
+    uri = new_output(request, "azure")["output"]["uri"]
+    keys = {name: os.environ[name] for name in ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY")}
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "b3duLWtleQ==")
+    cluster = SimpleNamespace(get=lambda *_: secret(**keys))
+    findings = check_output(uri, cluster=cluster, endpoint=azure, secretName="keys")
+    assert problems(findings) == []
+    assert findings[0].message.endswith("with the keys of the Secret keys")
+
+
 def test_a_missing_bucket_is_an_error_with_its_fix(minio):
     (finding,) = check_output("s3://absent/out", minio)
     assert finding.level is Level.ERROR
@@ -36,17 +50,15 @@ def test_a_missing_bucket_is_an_error_with_its_fix(minio):
 
 
 @pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
-def test_an_object_store_that_ignores_a_condition_is_caught(header, minio, s3, bucket):
-    class Careless(S3Store):
-        def swap(self, key, content, version):
-            if header == ("If-Match" if version else "If-None-Match"):
-                self.write(key, content)
-                return True
-            return super().swap(key, content, version)
+def test_an_object_store_that_ignores_a_condition_is_named(header, minio, s3, bucket):
+    def ignore(request):
+        del request.headers[header]
+        sign_again(request)
 
-    finding = bucket_checks.check_conditional_writes(Careless(f"s3://{bucket}/out", Storage(endpoint=minio)))
-    assert finding.level is Level.ERROR
-    assert finding.message == f"the object store ignores {header}"
+    with HttpProxy(minio, ignore) as proxy:
+        _, finding = check_output(f"s3://{bucket}/out", proxy.endpoint)
+    assert finding.level is Level.WARNING
+    assert "has no conditional writes" in finding.message
     assert keys_in(s3, bucket) == []
 
 

@@ -10,17 +10,12 @@ import pytest
 
 from tests.kit.local import tunelet, write_job
 from tests.kit.manifests import spec_of
+from tests.kit.stores import store_at
 from tunelet_api import volumes
 from tunelet_api.reasons import JobError
 from tunelet_pod.process import failure_of
 from tunelet_sidecar.stage.inputs import fetch_inputs
 from tunelet_sidecar.stage.model_files import fetch_model
-from tunelet_sidecar.storage import open_store
-
-
-def store_at(output_sections):
-    spec = spec_of(**output_sections)
-    return open_store(spec.output.uri, spec.storage)
 
 
 def test_a_folder_of_data_yields_its_data_files_in_order(output_sections, tmp_path):
@@ -56,18 +51,18 @@ def test_a_volume_is_read_in_place_and_only_where_it_is_mounted(tmp_path, monkey
     assert model.name == "pvc://shared/m"
 
 
-def test_weights_are_downloaded_last_and_pickles_never(s3_sections, tmp_path):
+def test_weights_are_downloaded_last_and_pickles_never(bucket_sections, tmp_path):
     for key in ("config.json", "model.safetensors", "pytorch_model.bin", "onnx/config.json"):
-        store_at(s3_sections).write(key, b"{}")
-    spec = spec_of(model={"uri": s3_sections["output"]["uri"] + "/"}, storage=s3_sections["storage"])
+        store_at(bucket_sections).write(key, b"{}")
+    spec = spec_of(model={"uri": bucket_sections["output"]["uri"] + "/"}, storage=bucket_sections["storage"])
     for weights, names in ((False, ["config.json"]), (True, ["config.json", "model.safetensors"])):
         assert sorted(path.name for path in fetch_model(spec, tmp_path, None, weights).folder.iterdir()) == names
 
 
-def test_the_cache_spares_a_second_download_but_never_hides_a_changed_model(s3_sections, tmp_path):
-    store = store_at(s3_sections)
+def test_the_cache_spares_a_second_download_but_never_hides_a_changed_model(bucket_sections, tmp_path):
+    store = store_at(bucket_sections)
     cache = tmp_path / "cache"
-    spec = spec_of(model={"uri": store.uri(), "cache": str(cache)}, storage=s3_sections["storage"])
+    spec = spec_of(model={"uri": store.uri(), "cache": str(cache)}, storage=bucket_sections["storage"])
 
     def weights():
         return fetch_model(spec, tmp_path / "pod", None, weights=True).folder / "model.safetensors"

@@ -83,6 +83,7 @@ def test_a_ranged_read_works_on_a_server_that_ignores_ranges(serve):
 def test_the_sidecar_does_not_treat_a_permanent_error_as_an_outage(serve, tmp_path, monkeypatch):
     monkeypatch.setattr(program, "_RETRY_SECONDS", program._RETRY_SECONDS | {"StorageRefused": 0.5})
     work = work_dir(tmp_path / "work", storage={"endpoint": serve(refusing(501, "Nope"))})
+    save_shard(work, 5)
     stop = threading.Event()
     threading.Thread(target=program.Sidecar(work, stop).run, daemon=True).start()
     assert until(work.first_failure, "a failure", 30).reason == "StorageRefused"

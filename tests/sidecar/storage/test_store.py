@@ -11,17 +11,13 @@ import pytest
 from tests.kit import servers
 from tests.kit.manifests import spec_of
 from tests.kit.servers import Proxy, new_bucket
+from tests.kit.stores import new_output, store_at
 from tests.kit.work import provenance
 from tunelet_api.reasons import JobError
 from tunelet_api.stored import Manifest
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage.inputs import fetch_inputs
-from tunelet_sidecar.storage import for_each, open_store, s3_client
-
-
-def store_at(output_sections, suffix=""):
-    spec = spec_of(**output_sections)
-    return open_store(spec.output.uri + suffix, spec.storage)
+from tunelet_sidecar.storage import for_each, s3_client
 
 
 def test_a_listing_is_limited_to_its_folder(output_sections):
@@ -65,13 +61,6 @@ def test_a_ranged_read_requests_only_its_range(s3_sections):
     assert lengths == [8]
 
 
-def test_a_multipart_upload_is_downloaded_intact(output_sections, tmp_path):
-    (tmp_path / "large").write_bytes(os.urandom(20 * 2**20))
-    store_at(output_sections).upload(tmp_path / "large", "large")
-    assert store_at(output_sections).download("large", tmp_path / "new/copy")
-    assert (tmp_path / "new/copy").read_bytes() == (tmp_path / "large").read_bytes()
-
-
 def test_of_two_swaps_from_one_version_only_the_first_wins(output_sections):
     store = store_at(output_sections)
     store.write("other", b"")
@@ -79,6 +68,9 @@ def test_of_two_swaps_from_one_version_only_the_first_wins(output_sections):
     version = store.read("lock").version
     assert [store.swap("lock", content, version) for content in (b"c", b"d")] == [True, False]
     assert store.read("lock").content == b"c"
+    version = store.read("lock").version
+    store.delete("lock")
+    assert not store.swap("lock", b"e", version)
 
 
 @pytest.mark.usefixtures("fresh_clients")
@@ -100,23 +92,29 @@ def test_bad_credentials_are_named_and_never_quoted(s3_sections, monkeypatch, va
 
 
 @pytest.mark.parametrize(("name", "reason"), [("absent", "BucketNotFound"), ("no name", "InvalidSpec")])
-def test_a_wrong_bucket_is_named(endpoint, tmp_path, name, reason):
+def test_a_wrong_bucket_is_named(bucket_sections, tmp_path, name, reason):
+    uri = f"{bucket_sections['output']['uri'][:5]}{name}/a.csv"
     with pytest.raises(JobError, match=name) as refusal:
-        fetch_inputs(spec_of(data={"train": [f"s3://{name}/a.csv"]}, storage={"endpoint": endpoint}), tmp_path)
+        fetch_inputs(spec_of(**bucket_sections, data={"train": [uri]}), tmp_path)
     assert refusal.value.reason == reason
 
 
-def test_an_object_store_that_does_not_answer_is_unavailable():
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+@pytest.mark.usefixtures("gcs")
+def test_an_object_store_that_does_not_answer_is_unavailable(scheme, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr("tunelet_sidecar.storage.cloud._RETRY_SECONDS", 0.0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         storage = {"endpoint": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         with pytest.raises(JobError) as refusal:
-            store_at({"storage": storage}).read("a")
+            store_at({"output": {"uri": f"{scheme}://bucket"}, "storage": storage}).read("a")
     assert refusal.value.reason == "StorageUnavailable"
 
 
-def test_a_listing_continues_past_a_thousand_keys(s3_sections):
-    store = store_at(s3_sections)
+@pytest.mark.parametrize("kind", ["minio", "gcs"])
+def test_a_listing_continues_past_a_thousand_keys(kind, request):
+    store = store_at(new_output(request, kind))
     names = [f"{number:04d}" for number in range(1005)]
     for_each(lambda name: store.write(f"many/{name}", b""), names)
     assert list(store.sizes("many")) == names

@@ -170,6 +170,8 @@ def _first_report(
     if history and work.placement.node == 0 and not staged.is_dataset_stored:
         train_examples, _ = open_examples(work, staged.data)
         resume_notices += label_notices(spec, history, train_examples)
+    if work.placement.node == 0:
+        resume_notices += output.store.notices()
     for notice in resume_notices:
         log.warning("%s", notice)
     return Report(

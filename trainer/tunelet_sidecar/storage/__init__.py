@@ -1,7 +1,7 @@
 """Opens a URI as a `Store`. No other package tells URI schemes apart: callers ask the predicates here.
 
 A URI names a prefix in a bucket, a path on a PersistentVolumeClaim, a repository on the Hugging Face Hub (read only,
-see `hub`), or a local path. To add an object store, implement `ObjectStore` in a new module and list it in
+see `hub`), or a local path. To add an object store, subclass `Bucket` in a new module and list it in
 `_OBJECT_STORES`. The schemes that a job manifest accepts are validated in `tunelet_api.spec.values`.
 """
 
@@ -13,16 +13,21 @@ from typing import TypeVar
 from tunelet_api import volumes
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
-from tunelet_sidecar.storage import s3
+from tunelet_sidecar.storage.cloud import CloudStore
 from tunelet_sidecar.storage.directory import DirectoryStore
+from tunelet_sidecar.storage.s3 import S3Store
 from tunelet_sidecar.storage.store import ObjectStore, Store
 
 T = TypeVar("T")
 
-_OBJECT_STORES: dict[str, Callable[[str, Storage], ObjectStore]] = {"s3://": s3.S3Store}
+_OBJECT_STORES: dict[str, Callable[[str, Storage], ObjectStore]] = {
+    "s3://": S3Store,
+    "gs://": CloudStore,
+    "az://": CloudStore,
+}
 _CONCURRENT_FILES = 4
 
-BUCKET_SCHEMES = " or ".join(_OBJECT_STORES)
+BUCKET_SCHEMES = ", ".join(_OBJECT_STORES)
 """The schemes of the object stores, as text for messages."""
 HUB_SCHEME = "hf://"
 

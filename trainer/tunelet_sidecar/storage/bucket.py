@@ -19,16 +19,41 @@ _TRANSIENT = {
 }
 
 
+class NotFoundError(Exception):
+    """The object to read does not exist."""
+
+
+class RangeError(JobError):
+    """The range to read starts beyond the end of the object."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(Reason.STORAGE_REFUSED, f"{what}: the object store answered 416 InvalidRange")
+
+
+class PreconditionError(Exception):
+    """A conditional write lost to another writer."""
+
+
 def reason_of(status: int, code: str) -> Reason:
     """Returns the failure reason for an error response, given its status and the code in its body."""
     if status == 507 or "QuotaExceeded" in code:
         return Reason.STORAGE_FULL
+    if code.startswith(("BlobImmutable", "RetentionPolicy")):  # Azure answers 409, and Google 403.
+        return Reason.STORAGE_REFUSED
     if status in (401, 403) or code in _DENIED:
         return Reason.STORAGE_DENIED
     is_server_error = status >= 500 and status != 501
     if is_server_error or code in _TRANSIENT or status in (200, 404, 408, 409, 412, 429, 499):
         return Reason.STORAGE_UNAVAILABLE
     return Reason.STORAGE_REFUSED
+
+
+def unconditional_writes_notice(uri: str) -> str:
+    """Returns the notice for a bucket that ignores or refuses conditions."""
+    return (
+        f"{uri} has no conditional writes, so two jobs that start on it at the same moment, or a replaced pod that is "
+        "still uploading, can overwrite each other's files; give each job an output of its own"
+    )
 
 
 class Stat(NamedTuple):

@@ -5,7 +5,6 @@ import fcntl
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,10 +12,9 @@ from pathlib import Path
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_sidecar.storage.remote import RemoteFile
-from tunelet_sidecar.storage.store import Versioned, sha256_of
+from tunelet_sidecar.storage.store import Versioned, sha256_of, temporary_name
 from tunelet_sidecar.storage.transfer import NO_HOOKS, FileChangedError, UploadHooks, read_parts
 
-_TEMPORARY_NAME = ".tunelet-{folder}-{unique}.part"
 _REASONS: dict[int | None, Reason] = {
     **dict.fromkeys((errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.EPERM, errno.EROFS), Reason.STORAGE_DENIED),
     **dict.fromkeys((errno.EDQUOT, errno.EFBIG, errno.ENOSPC), Reason.STORAGE_FULL),
@@ -134,7 +132,7 @@ class DirectoryStore:
         """
         with self._access("write", key) as path:
             self._root.mkdir(parents=True, exist_ok=True)
-            temporary = self._root / _TEMPORARY_NAME.format(folder=key.partition("/")[0], unique=uuid.uuid4().hex)
+            temporary = self._root / temporary_name(key.partition("/")[0])
             try:
                 with temporary.open("wb") as file:
                     file.writelines(parts)
@@ -185,5 +183,5 @@ class DirectoryStore:
     def abort_uploads(self, folders: tuple[str, ...]) -> None:
         with self._access("clean", "") as root:
             for folder in folders:
-                for temporary in root.glob(_TEMPORARY_NAME.format(folder=folder, unique="*")):
+                for temporary in root.glob(temporary_name(folder, "*")):
                     temporary.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunelet_pod.space import require_space
 from tunelet_sidecar.storage.transfer import CONCURRENT_PARTS, PART_BYTES, retrying
 
 _READ_AHEAD = CONCURRENT_PARTS // 2  # For one stream.
@@ -77,6 +78,7 @@ class RemoteFile:
     def download(self, target: Path) -> None:
         """Copies the file to `target`, which appears only once it is whole."""
         target.parent.mkdir(parents=True, exist_ok=True)
+        require_space(target.parent, self.size, self.uri)
         partial = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.part")
         try:
             with partial.open("wb") as file:

@@ -18,7 +18,7 @@ from botocore.exceptions import (
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_pod.process import log
-from tunelet_sidecar.storage.bucket import Bucket, Stat, reason_of
+from tunelet_sidecar.storage.bucket import Bucket, NotFoundError, PreconditionError, RangeError, Stat, reason_of
 from tunelet_sidecar.storage.s3_client import client, forget_credentials, without_credentials
 from tunelet_sidecar.storage.s3_dialect import Dialect, probe
 from tunelet_sidecar.storage.s3_objects import S3Object
@@ -38,21 +38,6 @@ if TYPE_CHECKING:
 
 _dialects: dict[tuple[str | None, str], Dialect] = {}
 _dialects_lock = threading.Lock()
-
-
-class _NotFoundError(Exception):
-    """The object to read does not exist."""
-
-
-class _RangeError(JobError):
-    """The range to read starts beyond the end of the object."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(Reason.STORAGE_REFUSED, f"{what}: the object store answered 416 InvalidRange")
-
-
-class _PreconditionError(Exception):
-    """A conditional write lost to another writer."""
 
 
 class S3Store(Bucket):
@@ -91,11 +76,11 @@ class S3Store(Bucket):
         if code == "NoSuchUpload" and error.operation_name == "UploadPart":  # No retry of this part can succeed.
             return RestartError(f"{what}: another process has aborted the upload")
         if status == 404 and action == "read":
-            return _NotFoundError()
+            return NotFoundError()
         if status == 416 and action == "read":
-            return _RangeError(what)
+            return RangeError(what)
         if (status in (409, 412) and action == "create") or (status in (404, 409, 412) and action == "replace"):
-            return _PreconditionError()
+            return PreconditionError()
         reason = reason_of(status, code)
         if reason == Reason.STORAGE_DENIED:  # Its message may quote any access key.
             forget_credentials()
@@ -127,13 +112,13 @@ class S3Store(Bucket):
             return {item["Key"].removeprefix(prefix): Stat(item["Size"], item.get("ETag", "")) for item in items}
 
     def _stat(self, key: str) -> Stat | None:
-        with suppress(_NotFoundError), self._request("read", key) as s3:
+        with suppress(NotFoundError), self._request("read", key) as s3:
             response = s3.head_object(Bucket=self._bucket, Key=self._key(key))
             return Stat(response["ContentLength"], response.get("ETag", ""))
         return None
 
     def read(self, key: str) -> Versioned | None:
-        with suppress(_NotFoundError), self._request("read", key) as s3:
+        with suppress(NotFoundError), self._request("read", key) as s3:
             response = s3.get_object(Bucket=self._bucket, Key=self._key(key))
             return Versioned(response["Body"].read(), response["ETag"])
         return None
@@ -144,9 +129,9 @@ class S3Store(Bucket):
             with self._request("read", key) as s3:
                 response = s3.get_object(Bucket=self._bucket, Key=self._key(key), Range=f"bytes={start}-{last}")
                 content = response["Body"].read()
-        except _NotFoundError:
+        except NotFoundError:
             return None
-        except _RangeError:
+        except RangeError:
             return b"", ""
         offset = 0 if "ContentRange" in response else start  # HTTP lets a server ignore the range, and send it all.
         return content[offset : offset + length], response.get("ETag", "")
@@ -173,8 +158,11 @@ class S3Store(Bucket):
             target.put(content)
 
     def _may_write(self, key: str, version: str | None, condition: dict[str, Any]) -> bool:
-        """Where the object store takes no condition, compares the version just before the write instead."""
-        if condition:
+        """Compares the version just before a write, where the object store's own condition cannot be relied on.
+
+        That is so where it takes none, and for `If-Match` on a deleted key, which MinIO admits.
+        """
+        if condition and version is None:
             return True
         stat = self._stat(key)
         return version == (stat.etag if stat else None)
@@ -183,7 +171,7 @@ class S3Store(Bucket):
         condition = self._dialect().condition(version)
         if not self._may_write(key, version, condition):
             return False
-        with suppress(_PreconditionError), self._object("replace" if version else "create", key) as target:
+        with suppress(PreconditionError), self._object("replace" if version else "create", key) as target:
             target.put(content, **condition)
             return True
         return False
@@ -208,7 +196,7 @@ class S3Store(Bucket):
         try:
             etags = send_parts(read_parts(source, hooks), send, hooks)
             if self._may_write(key, None, condition):
-                with suppress(_PreconditionError), self._object("create", key) as target:
+                with suppress(PreconditionError), self._object("create", key) as target:
                     target.complete_upload(upload_id, etags, **condition)
                     is_complete = True
         finally:

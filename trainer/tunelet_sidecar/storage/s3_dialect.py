@@ -11,7 +11,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from tunelet_api.reasons import Reason
-from tunelet_sidecar.storage.bucket import reason_of
+from tunelet_sidecar.storage.bucket import reason_of, unconditional_writes_notice
 from tunelet_sidecar.storage.s3_objects import S3Object
 
 _SPELLINGS = ('"{}"', "{}")
@@ -45,10 +45,7 @@ class Dialect:
         """Returns what a job that writes to `uri` should be told."""
         notices = []
         if not self.creates or not self.etag_format:
-            notices.append(
-                f"{uri} has no conditional writes, so two jobs that start on it at the same moment, or a replaced pod "
-                "that is still uploading, can overwrite each other's files; give each job an output of its own"
-            )
+            notices.append(unconditional_writes_notice(uri))
         elif not self.creates_multipart:
             notices.append(
                 f"{uri} has no conditional multipart uploads, so a replaced pod that is still uploading can overwrite "

@@ -1,6 +1,7 @@
 """The interface that every storage backend implements."""
 
 import hashlib
+import uuid
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -19,6 +20,11 @@ def sha256_of(path: Path) -> str:
     """Returns the SHA-256 of a local file, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def temporary_name(folder: str, unique: str | None = None) -> str:
+    """Returns a key at the top of a store, under which a file for that folder can be written before it is complete."""
+    return f".tunelet-{folder}-{unique or uuid.uuid4().hex}.part"
 
 
 class Store(Protocol):
