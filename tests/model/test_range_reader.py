@@ -2,12 +2,14 @@
 
 import shutil
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
-from tests.kit import families
+from tests.kit import families, tiny
 from tunelet_api.reasons import JobError
 from tunelet_model.base import meta_model
 from tunelet_model.fingerprint import fingerprint
@@ -39,9 +41,28 @@ def mounted_copy(model, target):
     return files
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "kimi-k2", "llama4", "llama-ct-fp8", "qwen-awq", "qwen-gptq", "phi4"])
+def llama4_with_split_experts(folder):
+    """Writes Llama 4 as its FP8 releases store it: each expert as three linear layers, with their scales."""
+    model = tiny.model("llama4_text", num_local_experts=4, head_dim=8)
+    for layer in model.model.layers:
+        layer.feed_forward.experts = SequentialLlama4TextExperts(model.config)
+    model.config.quantization_config = {"quant_method": "fp8"}
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key] = (tensors[key] * 64).to(torch.float8_e4m3fn)
+        tensors[f"{key}_scale"] = torch.full((1,), 1 / 64)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+FAMILIES = ("gpt-oss", "kimi-k2", "llama4", "llama-ct-fp8", "qwen-awq", "qwen-gptq", "phi4", "gemma3-4b", "qwen3.5-fp8")
+BUILDERS = {name: partial(families.build, name) for name in FAMILIES} | {"llama4-fp8": llama4_with_split_experts}
+
+
+@pytest.mark.parametrize("family", BUILDERS)
 def test_every_read_was_announced_and_gives_the_weight_that_is_read_in_place(family, tmp_path, monkeypatch):
-    model_dir = families.build(family, tmp_path / "model")
+    model_dir = BUILDERS[family](tmp_path / "model")
     (file,) = mounted_copy(model_dir, tmp_path / "mounted").values()
     assert fingerprint(tmp_path / "mounted") == fingerprint(model_dir)
     in_place = StoredWeights(model_dir, meta_model(model_dir), family)

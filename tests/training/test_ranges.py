@@ -45,10 +45,12 @@ def test_four_pods_each_fetch_their_share_whatever_layout_saved_the_checkpoint(m
         checkpoint_bytes = bucket.bytes_in(f"out/checkpoints/step-{step - 1:08d}")
         before = partial(stop_without_a_model_on_disk, step, model_bytes)
         pods = bucket.run(tmp_path, tiny_data, before, parallel=parallel, **job)
-        for fetched in pods:
-            assert 0.8 < fetched["model"] / (model_bytes / len(pods)) <= LIMIT
-            if step > 1:
-                assert 0.8 < fetched["checkpoints"] / (checkpoint_bytes / len(pods)) <= LIMIT
+        stored = {"model": model_bytes, "checkpoints": checkpoint_bytes} if step > 1 else {"model": model_bytes}
+        for part, size in stored.items():
+            shares = [fetched[part] / (size / len(pods)) for fetched in pods]
+            print(parallel["strategy"], part, *(f"{share:.3f}" for share in shares))
+            assert min(shares) > 0.8
+            assert max(shares) <= LIMIT
 
     final = bucket.download("out/final", tmp_path / "final")
     results.assert_same_steps(results.metrics(final), results.metrics(expected))
@@ -61,9 +63,10 @@ def test_four_pods_each_fetch_their_share_whatever_layout_saved_the_checkpoint(m
         ("llama-bnb4", "ddp", {}),
         ("gpt-oss", "ddp+ep2", {"lora": {"experts": True}}),
         ("qwen3-fp8", "fsdp", {"model": {"quantization": {}}, "lora": {"dora": True}}),
+        ("gemma3-4b", "ddp", {}),
     ],
 )
-def test_two_ranks_fetch_a_quantized_release_once_and_learn_the_same(
+def test_two_ranks_fetch_a_quantized_or_multimodal_release_once_and_learn_the_same(
     family, layout, sections, minio, tiny_data, tmp_path
 ):
     model = families.build(family, tmp_path / "model")
@@ -91,6 +94,7 @@ def test_damage_that_shows_while_loading_leads_to_the_checkpoint_before(minio, t
     log = run_job(write_job(tmp_path / "again", bucket.model, tiny_data, **job)).log
     assert log.index("Resuming from step 3") < log.index("Resuming from step 2")
     assert f"Skipping step 3: {bucket.store.uri(key)} is missing or does not match its checksum" in log
+    assert log.count("the export changes the output of") == 2  # The adapter, and the merged model.
     assert "foundDamage" not in json.loads(bucket.store.read("out/claim.json").content)
     final = bucket.download("out/final", tmp_path / "final")
     results.assert_same_adapter(results.tensors(final), results.tensors(expected))

@@ -18,6 +18,7 @@ from tunelet_model.architecture import text_prefixes
 from tunelet_model.base import embedding_width, meta_model, stored_dtype
 from tunelet_model.peft_layout import PREFIX, without_duplicates
 from tunelet_model.weights import StoredWeights
+from tunelet_pod.process import log
 from tunelet_sidecar.export.effect import effect_problems
 from tunelet_sidecar.export.whole_model import has_weights
 
@@ -95,5 +96,7 @@ def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> No
         problems += _projection_problems(export, model_dir, prefix_width)
     if not problems and has_weights(model_dir):
         problems = effect_problems(export, model_dir)
+    elif not problems:
+        log.warning("The export's effect is not checked, as the base model's weights were not fetched")
     if problems:
         raise JobError(Reason.EXPORT_INVALID, f"The converted checkpoint has {len(problems)} problems: {min(problems)}")
