@@ -173,6 +173,11 @@ class WorkDir:
         """Whether the training loop has begun. Until then, a stop has nothing to save."""
         return self.training_file.exists()
 
+    def has_stepped(self) -> bool:
+        """Whether this attempt has trained a step."""
+        progress = self.report().progress
+        return progress is not None and progress.step > self.staged.resume_step
+
     def request_stop(self) -> None:
         """Asks the workers to save a checkpoint after the current step, and exit."""
         if not self.stop_requested():

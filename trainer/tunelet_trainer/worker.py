@@ -1,5 +1,6 @@
 """The main program of one rank, as torchrun starts it."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -24,6 +25,8 @@ def _train(work: WorkDir, waiting: Waiting | None) -> None:
     set_up_libraries(bitsandbytes=needs_bitsandbytes(work.job.spec, work.staged.model_dir))
     with deferring_gc():
         from tunelet_trainer.loop import Trainer
+
+        gc.freeze()  # Every full collection would scan the million objects of the imports.
     if waiting:
         waiting.for_torchrun()
     heartbeat.register(work, int(os.environ["RANK"]))

@@ -189,9 +189,9 @@ class Sidecar:
         return None
 
     def _await_training(self) -> None:
-        """Waits until the ranks have loaded, since exporting the checkpoint that they resume would slow them."""
+        """Waits for the attempt's first step, since exporting the checkpoint that it resumes would delay that."""
         work = self._work
-        while not (work.training_started() or work.has_released_checkpoint() or work.is_trained()):
+        while not (work.has_stepped() or work.has_released_checkpoint() or work.is_trained()):
             if self._stop.wait(_POLL_SECONDS):
                 return
 
