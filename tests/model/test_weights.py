@@ -4,11 +4,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.kit import tiny
 from tests.kit.train_model import export, load_train_model
 from tunelet_api.reasons import JobError
+from tunelet_model.base import meta_model
 
 
 def tensors_of(folder):
@@ -85,3 +86,12 @@ def test_fp8_weights_without_their_scales_are_refused(fp8, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(JobError, match=r"lacks the scales of .*o_proj\.weight"):
         load_train_model(folder)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text"])
+def test_a_model_on_the_meta_device_may_have_tensors_larger_than_the_machines_memory(family, tmp_path):
+    experts = {"n_routed_experts": 2**16, "num_local_experts": 2**16, "first_k_dense_replace": 0}
+    AutoConfig.for_model(family, num_hidden_layers=1, **experts).save_pretrained(tmp_path)
+    parameters = list(meta_model(tmp_path).parameters())
+    assert all(parameter.is_meta for parameter in parameters)
+    assert max(parameter.nbytes for parameter in parameters) > 2**40

@@ -1,12 +1,15 @@
 """The base model: loaded whole by transformers, or built on the meta device to be loaded one layer at a time."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -21,6 +24,8 @@ from tunelet_model.range_reader import ALONE, Readers
 from tunelet_model.weights import StoredWeights, missing_weights, read_state_dict
 from tunelet_pod.mounts import is_mounted
 
+_LARGE_BYTES = 2**30
+
 
 def compute_dtype(spec: Spec, device: torch.device) -> torch.dtype:
     """Returns the dtype of the forward pass. `auto` is bfloat16 on a GPU that has it natively, or else float32."""
@@ -34,10 +39,28 @@ def _unloadable(spec: Spec, error: Exception) -> JobError:
     return JobError(Reason.MODEL_INVALID, f"{spec.model.uri} does not load: {error}")
 
 
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Creates large tensors on the meta device.
+
+    accelerate allocates a parameter on the CPU before it moves it there. Linux refuses an allocation that exceeds the
+    machine's memory, as the 30 GB of one layer's experts in DeepSeek-V3 may.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (torch.empty, torch.zeros):
+            tensor = func(*args, **kwargs | {"device": "meta"})
+            if tensor.nbytes > _LARGE_BYTES:
+                return tensor
+        return func(*args, **kwargs)
+
+
 def meta_model(model_dir: Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """Builds the published class, its parameters on the meta device. Buffers are real: no file holds computed ones."""
     config = load_config(model_dir)
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), _LargeTensorsOnMeta():
         model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
     if model.get_output_embeddings() is None:
         raise ValueError(f"it is a {type(model).__name__}, which has no output layer for text")
