@@ -68,6 +68,7 @@ MEMORY_MODELS = ("Llama 3.1 8B", "Llama 3.3 70B", "Qwen3-30B-A3B")
 METHODS = ("LoRA", "QLoRA", "full")
 COLUMNS = ("model", "method", "trained parameters", "GPUs", "`strategy`", "memory per GPU", "weights", "checkpoint")
 
+EXPERT_PARALLEL = 32
 # The model, the method and the number of pods.
 LARGE_JOBS = (
     ("Llama 3.1 8B", "full", 1),
@@ -114,7 +115,7 @@ def job_manifest(method: str, gpus: int) -> dict[str, Any]:
         spec["model"]["quantization"] = {"bits": 4}
     if method == "expert LoRA":
         spec["lora"] = {"experts": True}
-        spec["parallel"] |= {"processesPerNode": GPUS_PER_NODE, "expertParallel": GPUS_PER_NODE}
+        spec["parallel"] |= {"processesPerNode": GPUS_PER_NODE, "expertParallel": EXPERT_PARALLEL}
     if method == "full":
         spec["method"] = "full"
     return {"apiVersion": "tunelet.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "sizing"}, "spec": spec}
