@@ -9,7 +9,7 @@ Files on disk are read in place. Mounted ones are read by range, ahead of their 
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
@@ -30,7 +30,7 @@ from tunelet_model.quantized_formats import UnsupportedFormatError
 from tunelet_model.range_reader import ALONE, RangeReader, Readers
 from tunelet_model.ranged_safetensors import open_ranged
 from tunelet_model.split_stacks import find_split_stacks
-from tunelet_pod.mounts import ByteRange, files_in, is_mounted
+from tunelet_pod.mounts import ByteRange, LocalFile, files_in, is_mounted
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -318,15 +318,22 @@ def read_state_dict(folder: Path, readers: Readers, device: torch.device) -> dic
         return {key: file.get_tensor(key).to(device) for key, file in files.items()}
 
 
+class _FileOnDisk:
+    """A safetensors file whose slices are read by range. With `pread`, the library reads the whole tensor for each."""
+
+    def __init__(self, path: Path) -> None:
+        library_file = safe_open(path, "pt", backend="pread")
+        (ranged,) = open_ranged(RangeReader({path.name: LocalFile(path, path.stat().st_size)}), [path.name])
+        self.offset_keys = library_file.offset_keys
+        self.get_tensor = library_file.get_tensor
+        self.get_slice = ranged.get_slice
+
+
 def _files_by_key(folder: Path, reader: RangeReader | None) -> dict[str, Any]:
     """Returns the open file of each key. With mmap, every page read would count as used memory."""
     names = [_SINGLE_FILE]
     if _SINGLE_FILE not in files_in(folder):
         weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
         names = sorted(map(inside_folder, set(weight_map.values())))
-    files: list[Any]
-    if reader:
-        files = open_ranged(reader, names)
-    else:
-        files = [safe_open(folder / name, "pt", backend="pread") for name in names]
+    files: Sequence[Any] = open_ranged(reader, names) if reader else [_FileOnDisk(folder / name) for name in names]
     return {key: file for file in files for key in file.offset_keys()}
