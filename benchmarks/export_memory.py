@@ -8,6 +8,7 @@ import sys
 import tempfile
 from datetime import date
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -24,6 +25,7 @@ from tunelet_sidecar.output.records import describe, encode
 
 # TinyLlama's: 1.1 billion parameters, 4.4 GB in float32.
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+RUNS = {"convert": 3, "merge": 1}
 PEERS = {
     "convert": """
 import sys
@@ -48,6 +50,8 @@ def _save_checkpoint(base: Path, method: str, folder: Path) -> None:
     train_model = TrainModel(model, spec)
     list(LayerwiseLoader(train_model, weights, {}).blocks())
     tensors = {name: train_model.get_parameter(trained.path) for name, trained in train_model.trainable.items()}
+    for tensor in tensors.values():  # As if trained, so that the export's effect is checked too.
+        tensor.data.add_(1e-3)
     writer.save({reader.key(reader.PARAMETERS, n): FlatShard.whole(t) for n, t in tensors.items()}, folder)
     train_model.save_config(folder, str(base), None)
     (folder / METRICS).touch()
@@ -68,14 +72,19 @@ def main() -> None:
         print(f"{size / 1e9:.1f} GB of weights; converting their adapter takes {adapter_memory / 1e6:,.0f} MB\n")
         print("| | peak memory | the peer's | time | the peer's |\n|---|---|---|---|---|")
         for task, source, options in (("convert", full, []), ("merge", adapter, ["--merged"])):
-            out.mkdir()
-            memory, seconds = measure([*tunelet, source, out / "tunelet", *options])
-            shutil.rmtree(out / "tunelet")
-            peer_memory, peer_seconds = measure([sys.executable, "-c", PEERS[task], base, source, out / "peer"])
-            shutil.rmtree(out)
+            ours = []
+            peers = []
+            for _ in range(RUNS[task]):
+                out.mkdir()
+                ours.append(measure([*tunelet, source, out / "tunelet", *options]))
+                shutil.rmtree(out / "tunelet")
+                peers.append(measure([sys.executable, "-c", PEERS[task], base, source, out / "peer"]))
+                shutil.rmtree(out)
+            memory, seconds = map(median, zip(*ours, strict=True))
+            peer_memory, peer_seconds = map(median, zip(*peers, strict=True))
             print(
                 f"| {task} | {memory / 1e6:,.0f} MB ({memory / peer_memory:.0%}) | {peer_memory / 1e6:,.0f} MB "
-                f"| {seconds:.0f} s ({seconds / peer_seconds:.0%}) | {peer_seconds:.0f} s |"
+                f"| {seconds:.1f} s ({seconds / peer_seconds:.0%}) | {peer_seconds:.1f} s |"
             )
 
 

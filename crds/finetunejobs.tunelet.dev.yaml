@@ -924,6 +924,26 @@ spec:
                 description: '`metadata` and `spec` to merge over the pods, lists by name. The containers are `stage`, `sidecar` and `trainer`; the work directory is the volume `work`.'
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              exportPod:
+                description: The pod without GPUs that converts a large result, so that the GPUs are freed when training ends.
+                properties:
+                  when:
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                    description: '`auto` uses the pod for more than 2 GiB to convert. With `never`, pod 0 converts while all pods keep their GPUs. `tunelet run` takes `auto` for `never`. Default: `auto`.'
+                  queue:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: "The Kueue LocalQueue for the pod. Default: the job's."
+                  template:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: '`metadata` and `spec` to merge over the pod, lists by name. Its container is `export`. It already has what `podTemplate` gives to `stage` and `sidecar`, apart from resources and the choice of nodes.'
+                type: object
               run:
                 description: Stopping and restarting.
                 properties:
@@ -1232,6 +1252,32 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              export:
+                description: Set once training has ended, if an export pod publishes the result. Later attempts start only that pod.
+                properties:
+                  convertedBytes:
+                    description: Size of `final/` and of the output formats, such as `merged/`, as estimated.
+                    type: integer
+                  memoryBytes:
+                    description: The memory that the export pod requests by default.
+                    type: integer
+                  diskBytes:
+                    description: The space that the export pod needs in its work directory.
+                    type: integer
+                  task:
+                    type: string
+                    description: What the pod is doing, such as `Converting step 120 to merged/`.
+                  doneBytes:
+                    type: integer
+                    description: How many bytes of that task are done.
+                  totalBytes:
+                    type: integer
+                    description: How many bytes that task has. For a conversion, it is an estimate.
+                required:
+                - convertedBytes
+                - memoryBytes
+                - diskBytes
+                type: object
               observedGeneration:
                 type: integer
                 description: Generation of the job that the operator last reconciled.
@@ -1254,7 +1300,7 @@ spec:
               lastProgressTime:
                 format: date-time
                 type: string
-                description: When the phase, the step or the checkpoint last changed.
+                description: When the phase, the step, the checkpoint or the export's progress last changed.
               activeSince:
                 format: date-time
                 type: string

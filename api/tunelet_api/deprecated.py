@@ -107,7 +107,10 @@ MOVED: dict[str, dict[str, str]] = {
     "tunelet_sidecar.dataset": {
         "tunelet_sidecar.stage.dataset": "Findings=PreparedDataset Tokenization=DatasetPipeline",
     },
-    "tunelet_sidecar.export": {"tunelet_sidecar.export.exporter": "fetch_checkpoint Exporter"},
+    "tunelet_sidecar.export": {
+        "tunelet_sidecar.export.checkpoint_files": "fetch_checkpoint",
+        "tunelet_sidecar.export.exporter": "Exporter",
+    },
     "tunelet_sidecar.hub": {"tunelet_sidecar.storage.hub": "snapshot data_path"},
     "tunelet_sidecar.inputs": {"tunelet_sidecar.stage.inputs": "Inputs fetch_inputs"},
     "tunelet_sidecar.merge": {"tunelet_sidecar.export.merge": "refuse_if_quantized merge"},

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -14,6 +14,10 @@ PROGRAMS = {
     "sidecar": ("-m", "tunelet_sidecar", "sidecar"),
     "trainer": ("-m", "tunelet_trainer"),
 }
+EXPORT_PROGRAM = ("-m", "tunelet_sidecar", "export")
+"""What follows `python` in the export pod's container."""
+
+ExportPodChoice = Literal["auto", "always", "never"]
 
 
 def variable(field: str) -> str:
@@ -53,6 +57,8 @@ class Placement(BaseModel):
     """The `sizeLimit` of the work directory's volume."""
     stall_seconds: int = STALL_SECONDS
     """The stall timeout. It is not in the job file, where an image older than that field would reject it."""
+    export_pod: ExportPodChoice = "never"
+    """When the gang leaves the final export to an export pod. An operator that cannot start one does not set it."""
     outcome_file: Path
     """Where the program writes its termination message."""
     pod_ip: str | None = None

@@ -158,6 +158,7 @@ class Milestone(StrEnum):
     STAGING = "Staging"
     TRAINING = "Training"
     PUBLISHING = "Publishing"
+    EXPORTING = "Exporting"
     CHECKPOINT_STORED = "CheckpointStored"
     SUSPENDING = "Suspending"
     SUSPENDED = "Suspended"

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from tunelet_api.reasons import JobError, Reason, Retry
 from tunelet_api.schema import Record
-from tunelet_api.stored import StepMetrics, best_of
+from tunelet_api.stored import ExportSize, StepMetrics, best_of
 
 STATUS_PORT: Final = 8470
 _CURVE_POINTS = 40
@@ -151,6 +151,22 @@ class Artifact(Record):
     """SHA-256 of its manifest.json, which holds the checksum of every file."""
 
 
+class Export(ExportSize):
+    """A final export that an export pod makes, and how far it is."""
+
+    task: Printable | None = None
+    """What the pod is doing, such as `Converting step 120 to merged/`."""
+    done_bytes: int | None = None
+    """How many bytes of that task are done."""
+    total_bytes: int | None = None
+    """How many bytes that task has. For a conversion, it is an estimate."""
+
+    @classmethod
+    def of(cls, size: ExportSize) -> Self:
+        """Returns an export of that size, with no task under way."""
+        return cls(converted_bytes=size.converted_bytes, memory_bytes=size.memory_bytes, disk_bytes=size.disk_bytes)
+
+
 class Facts(Record):
     """The part of a report that is copied unchanged into the job's status."""
 
@@ -206,6 +222,8 @@ def root_cause(failures: Iterable[Failure]) -> Failure | None:
 class Report(Facts):
     """What a sidecar serves at /status."""
 
+    export: Export | None = None
+    """From a training pod: it has left the result to an export pod. From that pod: its progress."""
     storage_trouble: Failure | None = None
     """Why checkpoints are waiting to be uploaded, if they are."""
     awaits_peers: bool | None = None
@@ -216,6 +234,8 @@ class Outcome(Record):
     """What a container writes as its termination message."""
 
     failure: Failure | None = None
+    export: Export | None = None
+    """`report.export`, moved to the front, where the kubelet does not cut it off."""
     report: Report = Report()
 
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tunelet_api.report import Facts, Printable
+from tunelet_api.report import Export, Facts, Printable
 from tunelet_api.schema import Record
 
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -65,6 +65,8 @@ class Status(Facts):
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
     """The job's state, and the reason for it."""
+    export: Export | None = None
+    """Set once training has ended, if an export pod publishes the result. Later attempts start only that pod."""
     observed_generation: int | None = None
     """Generation of the job that the operator last reconciled."""
     restarts: int = 0
@@ -78,7 +80,7 @@ class Status(Facts):
     retry_at: Timestamp | None = None
     """When the next attempt starts, while the job backs off."""
     last_progress_time: Timestamp | None = None
-    """When the phase, the step or the checkpoint last changed."""
+    """When the phase, the step, the checkpoint or the export's progress last changed."""
     active_since: Timestamp | None = None
     """Since when the job has been neither suspended, queued nor finished."""
     active_seconds: int | None = None

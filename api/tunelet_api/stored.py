@@ -12,6 +12,7 @@ from tunelet_api.schema import Record
 
 FORMAT_VERSION: Final = 1
 
+CHECKPOINT_INDEX = ".metadata"
 CLAIM: Final = "claim.json"
 MANIFEST: Final = "manifest.json"
 METRICS: Final = "metrics.jsonl"
@@ -164,6 +165,8 @@ class ModelSize(Record):
     """The base model's weights, as estimated from its configuration."""
     exported_bytes: int
     """The whole model in the dtype of training."""
+    largest_layer_bytes: int = 0
+    """Of that, the largest decoder layer or embedding."""
 
 
 class Preflight(Record):
@@ -175,6 +178,17 @@ class Preflight(Record):
     warnings: list[str]
     """The notices that go first: that the job may not fit in memory, or its result may not work."""
     notices: list[str]
+
+
+class ExportSize(Record):
+    """How large a job's final export is, and what a pod needs to make it."""
+
+    converted_bytes: int
+    """Size of `final/` and of the output formats, such as `merged/`, as estimated."""
+    memory_bytes: int
+    """The memory that the export pod requests by default."""
+    disk_bytes: int
+    """The space that the export pod needs in its work directory."""
 
 
 class Claim(Record):
@@ -193,6 +207,8 @@ class Claim(Record):
     found_damage: bool | None = None
     """This gang has read a damaged checkpoint, so the next one verifies a whole checkpoint before it resumes."""
     preflight: Preflight | None = None
+    export: ExportSize | None = None
+    """Set once the last checkpoint is stored, if an export pod is to publish the result."""
     provenance: Provenance
 
 

@@ -3,6 +3,7 @@
 Exit codes: 0 for success, 1 for a user error, 70 for a bug in Tunelet, and 128 + N when stopped by signal N.
 """
 
+import gc
 import os
 import sys
 import traceback
@@ -123,12 +124,19 @@ def convert(
     """Turn a checkpoint into Hugging Face files."""
     refuse_credentials(checkpoint, out, model, endpoint)
     require_trainer_extra()
+    from tunelet_pod.environment import set_up_libraries, use_huge_pages
+    from tunelet_pod.process import deferring_gc
+
+    use_huge_pages()
+    set_up_libraries(bitsandbytes=merged)
     from tunelet_cli.results.convert import convert_folder
     from tunelet_sidecar.storage import is_path
 
     if not is_path(out):
         raise UserError(f"{out} must be a directory on this machine")
-    convert_folder(checkpoint, Path(out), merged, model, endpoint)
+    with deferring_gc():
+        convert_folder(checkpoint, Path(out), merged, model, endpoint)
+        gc.freeze()  # Otherwise the exit spends a second on collecting the modules.
     print(printable(out))
 
 

@@ -79,6 +79,7 @@ def test_each_field_is_either_identity_or_known_to_leave_the_result_alone():
         "evaluation.everySteps",
         "evaluation.exactMatch",
         "evaluation.perEpoch",
+        "exportPod",
         "model.attention",
         "model.cache",
         "model.tokenSecret",

@@ -39,7 +39,8 @@ class Job:
         self.client = client
         self.name = name or f"job-{unique}"
         self.output = f"s3://{BUCKET}/out/{unique}"
-        applied = manifest(self.name, **(inputs | {"output": {"uri": self.output}} | sections))
+        output = {"uri": self.output} | sections.pop("output", {})
+        applied = manifest(self.name, **(inputs | {"output": output} | sections))
         applied["metadata"]["labels"] = labels or {}
         if not default_requests:
             applied["spec"] = _with_small_requests(applied["spec"])

@@ -64,7 +64,9 @@ def test_a_claim_stores_the_cache_and_the_output_and_then_the_next_jobs_inputs(
     with new_claim(cluster.client) as (name, shell):
         model = {"uri": "s3://tunelet/tiny/model", "cache": f"pvc://{name}/cache"}
         output = {"uri": f"pvc://{name}/out", "merged": True}
-        first = start(model=model, output=output, training=gang.TRAINING, parallel={"nodes": 2})
+        small = {"name": "export", "resources": {"requests": {"cpu": "10m"}}}
+        export_pod = {"when": "always", "template": {"spec": {"containers": [small]}}}
+        first = start(model=model, output=output, training=gang.TRAINING, parallel={"nodes": 2}, exportPod=export_pod)
         expected = gang.train(tmp_path / "single-process", tiny_model, tiny_data) / "final"
         status = first.finish()
         assert status["artifact"]["uri"] == f"pvc://{name}/out/final"

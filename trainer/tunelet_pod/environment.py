@@ -48,6 +48,11 @@ def set_up_libraries(bitsandbytes: bool) -> None:
         disable_bitsandbytes()
 
 
+def use_huge_pages() -> None:
+    """Has torch allocate large tensors in huge pages. A conversion otherwise spends most of its time on page faults."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def merges_quantized(spec: Spec) -> bool:
     """Whether `stage` and the sidecar need bitsandbytes: merging rounds the base model as training did."""
     return spec.output.merged and spec.model.quantization is not None

@@ -101,7 +101,8 @@ def finish(work: WorkDir, failure: Failure | None) -> NoReturn:
     A graceful stop is a failure too, since a pod that exits 0 counts as done. The exit code EX_IOERR means that the
     disk had no space for the failure's termination message.
     """
-    outcome = Outcome(report=work.report(), failure=failure)
+    report = work.report()
+    outcome = Outcome(failure=failure, export=report.export, report=report.model_copy(update={"export": None}))
     if failure:  # A termination message holds 4096 bytes.
         outcome.report.notices = None
     code = 1 if failure else 0

@@ -200,6 +200,10 @@ class WorkDir:
         """Whether the job's result is complete in the output's `final/`."""
         return self.report().artifact is not None
 
+    def is_finished(self) -> bool:
+        """Whether a training pod has nothing left to do: the result is published, or left to an export pod."""
+        return self.is_published() or self.report().export is not None
+
     def report(self) -> Report:
         """Returns the pod's status: the sidecar's report, overlaid with the trainer's."""
         storage = read(self.storage_file, Report) or Report()

@@ -1,4 +1,4 @@
-"""The entry point of the `stage` and `sidecar` containers, which pass their name as its argument."""
+"""The entry point of the `stage`, `sidecar` and `export` containers, which pass their name as its argument."""
 
 import sys
 from importlib import import_module

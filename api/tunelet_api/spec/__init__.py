@@ -3,6 +3,7 @@
 from tunelet_api.spec.checkpoint import Checkpoint
 from tunelet_api.spec.data import Columns, Data, Source
 from tunelet_api.spec.evaluation import Evaluation
+from tunelet_api.spec.export_pod import ExportPod
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.job import CLUSTER_RULES, GROUP, KIND, PLURAL, VERSION, FineTuneJob, Spec
 from tunelet_api.spec.lora import Lora
@@ -25,6 +26,7 @@ __all__ = [
     "Data",
     "DeepSpeed",
     "Evaluation",
+    "ExportPod",
     "FineTuneJob",
     "GraphPrefix",
     "Lora",

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Final, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from tunelet_api import volumes
+from tunelet_api.placement import ExportPodChoice
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.checkpoint import Checkpoint
 from tunelet_api.spec.combinations import CONFLICTS
 from tunelet_api.spec.data import Data
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_api.spec.evaluation import Evaluation
+from tunelet_api.spec.export_pod import ExportPod
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.lora import Lora
 from tunelet_api.spec.model import Model
@@ -73,6 +75,8 @@ class Spec(Section):
     pod_template: FreeForm = {}
     """`metadata` and `spec` to merge over the pods, lists by name. The containers are `stage`, `sidecar` and
     `trainer`; the work directory is the volume `work`."""
+    export_pod: ExportPod | None = None
+    """The pod without GPUs that converts a large result, so that the GPUs are freed when training ends."""
     run: Run = Run()
     """Stopping and restarting."""
 
@@ -139,6 +143,11 @@ class Spec(Section):
     def resolved_learning_rate(self) -> float:
         """`training.learningRate`, or the default for the method."""
         return self.training.learning_rate or (2e-5 if self.method == "full" else 2e-4)
+
+    @property
+    def export_pod_choice(self) -> ExportPodChoice:
+        """`exportPod.when`, or its default."""
+        return (self.export_pod.when if self.export_pod else None) or "auto"
 
     @property
     def loads_by_layer(self) -> bool:
@@ -232,9 +241,10 @@ class FineTuneJob(Section):
     status: Any = Field(None, exclude=True)
 
     def for_record(self) -> dict[str, Any]:
-        """Returns the job as exports record it, without `podTemplate` and `caBundle`, which may contain secrets."""
+        """Returns the job as exports record it, without pod templates and `caBundle`, which may contain secrets."""
         spec = self.spec.resolved().plain()
         del spec["podTemplate"]
+        spec.pop("exportPod", None)
         spec["storage"].pop("caBundle", None)
         return self.plain() | {"spec": spec}
 
@@ -244,6 +254,6 @@ class FineTuneJob(Section):
         A job keeps its image when the operator is upgraded, and an older image would reject a new field.
         """
         operator_run_fields = Run.model_fields.keys() - {"backoff_limit", "grace_period_seconds"}
-        operator_only: Any = {"pod_template": True, "run": operator_run_fields}
+        operator_only: Any = {"pod_template": True, "export_pod": True, "run": operator_run_fields}
         spec = self.spec.resolved().model_dump(mode="json", exclude_defaults=True, exclude=operator_only)
         return self.plain() | {"spec": spec}

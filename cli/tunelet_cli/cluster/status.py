@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from rich.console import Group, RenderableType
+from rich.filesize import decimal
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from tunelet_api.reasons import Milestone, Reason
-from tunelet_api.report import Progress
+from tunelet_api.report import Export, Progress
 from tunelet_api.status import Phase, Status, duration
 from tunelet_cli.cluster.kubectl import Cluster, Object, UnreachableError, is_finished, status_of
 from tunelet_cli.terminal import console, printable
@@ -44,6 +45,14 @@ def _steps(progress: Progress, eta: str | None) -> str:
     return f"step {progress.step:,} of {progress.total_steps:,} ({progress.percent}%){left}"
 
 
+def _task(export: Export) -> str:
+    """Returns what the export pod is doing, with how much of it is done."""
+    if not export.total_bytes:
+        return export.task or f"{decimal(export.converted_bytes)} to convert"
+    done = export.done_bytes or 0
+    return f"{export.task}: {decimal(done)} of {decimal(export.total_bytes)} ({100 * done // export.total_bytes}%)"
+
+
 def _summary(status: Status) -> str:
     running = status.condition("Running")
     if running is None:
@@ -52,7 +61,7 @@ def _summary(status: Status) -> str:
 
 
 def _age(status: Status) -> int | None:
-    """Returns the seconds since the phase, the step or the checkpoint changed, for a job that should be moving."""
+    """Returns the seconds since the job last made progress, for a job that should be moving."""
     if status.last_progress_time is None or status.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED):
         return None
     return max(0, int((datetime.now(UTC) - datetime.fromisoformat(status.last_progress_time)).total_seconds()))
@@ -82,6 +91,9 @@ def _entries(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]
         yield "Last change", f"{duration(age)} ago{advice}"
     if status.progress:
         yield from _progress_entries(status.progress, status.eta)
+    if status.export and status.phase != Phase.SUCCEEDED:
+        needs = f"{decimal(status.export.memory_bytes)} of memory and {decimal(status.export.disk_bytes)} of disk"
+        yield "Export", f"{_task(status.export)}\nIts pod has no GPUs, and needs {needs}."
     if status.data:
         data = status.data
         counts = f"{data.examples:,} examples of {data.rows:,} rows"
@@ -130,6 +142,8 @@ def _line(job: Object) -> str:
         # The age is rounded down coarsely, since every change of the line is printed.
         stale = f", unchanged for {duration(age - age % _STALE_SECONDS)}" if age > _STALE_SECONDS else ""
         return f"Training: {_steps(status.progress, status.eta)}, loss {status.progress.loss:g}{stale}"
+    if status.phase == Phase.PUBLISHING and status.export and status.export.task:
+        return f"Publishing: {_task(status.export)}"
     return printable(f"{status.phase or Phase.PENDING}: {_summary(status)}")
 
 

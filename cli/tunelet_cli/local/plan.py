@@ -106,7 +106,7 @@ def _footprint(work: WorkDir, dataset: PreparedDataset, size: ModelSize) -> Foot
     """Returns the job's footprint on a cluster, where inputs that are not on a volume are downloaded."""
     remote = [file for file in dataset.inputs.files() if is_bucket(file.name) or is_hub(file.name)]
     data = folder_bytes(work.prepared) + sum(file.path.stat().st_size for file in remote)
-    return Footprint(work.job.spec, size, data, "auto")
+    return Footprint(work.job.spec, size, data, work.job.spec.export_pod_choice)
 
 
 def _lines(plan: Plan, examples: Examples, counts: DataCounts, footprint: Footprint) -> Iterator[str]:

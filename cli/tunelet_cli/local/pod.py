@@ -11,13 +11,14 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from tunelet_api.placement import PROGRAMS, Placement
+from tunelet_api.placement import EXPORT_PROGRAM, PROGRAMS, Placement
 from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure, Outcome
 from tunelet_pod.process import failure_of
 from tunelet_pod.workdir import DISK_FULL, WorkDir
 
 _CREDENTIALS = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "MLFLOW_", "WANDB_")
+_PROGRAMS = PROGRAMS | {"export": EXPORT_PROGRAM}
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:
@@ -64,7 +65,7 @@ class LocalPod:
             name: value for name, value in os.environ.items() if credentials or not name.startswith(_CREDENTIALS)
         }
         process = subprocess.Popen(
-            [sys.executable, *PROGRAMS[program]],
+            [sys.executable, *_PROGRAMS[program]],
             cwd=self._directory,
             # PYTHONSAFEPATH keeps a json.py beside the job manifest from being imported.
             env=inherited | placement.environment() | {"PYTHONSAFEPATH": "1"},
@@ -130,3 +131,10 @@ class LocalPod:
             self.failure = self._run_programs()
         except Exception as error:
             self.failure = failure_of(error, "tunelet run")
+
+
+class LocalExportPod(LocalPod):
+    """Runs the export pod's one program."""
+
+    def _run_programs(self) -> Failure | None:
+        return self._wait("export", self._start("export"), with_sidecar=False)

@@ -18,7 +18,7 @@ from tunelet_api.placement import Placement
 from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure, Report, root_cause
 from tunelet_api.spec import FineTuneJob
-from tunelet_cli.local.pod import LocalPod
+from tunelet_cli.local.pod import LocalExportPod, LocalPod
 from tunelet_cli.local.ports import free_port
 from tunelet_cli.terminal import printable
 from tunelet_pod.process import failure_of
@@ -51,11 +51,19 @@ def placements(job: FineTuneJob, root: Path, cpu: bool = False) -> list[Placemen
             gpus=0 if cpu else job.spec.resources.gpus,
             memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // nodes,
             stall_seconds=job.spec.run.stall_seconds,
+            # The workers free the GPUs when they exit, so `auto` would gain nothing.
+            export_pod="always" if job.spec.export_pod_choice == "always" else "never",
             outcome_file=root / f"outcome-{node}.json",
             shared_host=True,
         )
         for node in range(nodes)
     ]
+
+
+def _export_placement(pod_zero: Placement, root: Path) -> Placement:
+    """Returns the export pod's placement. As on a cluster, it has an empty work directory and is a gang of its own."""
+    work_dir = Path(tempfile.mkdtemp(prefix="export-", dir=root))
+    return pod_zero.model_copy(update={"work_dir": work_dir, "gang": uuid.uuid4().hex, "gpus": 0})
 
 
 def _print_line(console: Console, line: str) -> None:
@@ -92,8 +100,12 @@ def _supervise(pods: list[LocalPod], signals: list[int], console: Console) -> No
             if len(signals) > 1 or (deadline and time.monotonic() > deadline):
                 for pod in pods:
                     pod.kill()
-            progress = pods[0].work.report().progress
-            if progress:
+            report = pods[0].work.report()
+            progress = report.progress
+            if report.export and report.export.task:
+                export = report.export
+                bar.update(task, description=export.task, completed=export.done_bytes, total=export.total_bytes)
+            elif progress:
                 state = "loading" if progress.loss is None else f"loss {progress.loss}"
                 bar.update(task, description=state, completed=progress.step, total=progress.total_steps)
             time.sleep(0.1)
@@ -111,22 +123,32 @@ def _on_hangup(signals: list[int]) -> None:
         signals.append(signal.SIGHUP)
 
 
+def _run_pods(pods: list[LocalPod], signals: list[int], console: Console) -> tuple[Report, Failure | None]:
+    """Runs the pods to their end. Returns pod 0's last report, and the root cause of any failure."""
+    for pod in pods:
+        pod.thread.start()
+    _supervise(pods, signals, console)
+    for pod in pods:
+        pod.kill()
+    return pods[0].work.report(), root_cause(pod.failure for pod in pods if pod.failure)
+
+
 def _attempt(
     job: FineTuneJob, directory: Path, cpu: bool, signals: list[int], console: Console
 ) -> tuple[Report, Failure | None]:
-    """Runs the pods. Returns pod 0's last report, and the root cause of any failure."""
+    """Runs the training pods and then, if they ask for it, the export pod. Returns what `_run_pods` does."""
     log_reader, log = os.pipe()
     relay = threading.Thread(target=_relay, args=(log_reader, console), daemon=True)
     relay.start()
     try:
         with tempfile.TemporaryDirectory(prefix="tunelet-", ignore_cleanup_errors=True) as root:
             pods = [LocalPod(placement, directory, log) for placement in placements(job, Path(root), cpu)]
-            for pod in pods:
-                pod.thread.start()
-            _supervise(pods, signals, console)
-            for pod in pods:
-                pod.kill()
-            return pods[0].work.report(), root_cause(pod.failure for pod in pods if pod.failure)
+            report, failure = _run_pods(pods, signals, console)
+            if report.export is None:
+                return report, failure
+            export_pod = LocalExportPod(_export_placement(pods[0].work.placement, Path(root)), directory, log)
+            exported, failure = _run_pods([export_pod], signals, console)
+            return report.model_copy(update={"artifact": exported.artifact}), failure
     except OSError as error:
         return Report(), failure_of(error, "tunelet run")
     finally:

@@ -3,7 +3,9 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -11,26 +13,33 @@ from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Spec, Storage
-from tunelet_api.stored import ADAPTER_CONFIG, MANIFEST, METRICS, TRAINED_ON, Manifest, TrainedOn
+from tunelet_api.stored import (
+    ADAPTER_CONFIG,
+    CHECKPOINT_INDEX,
+    MANIFEST,
+    METRICS,
+    TRAINED_ON,
+    Files,
+    Manifest,
+    TrainedOn,
+)
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.fetch import storage_at
 from tunelet_cli.results.folder import scratch_beside
-from tunelet_data.chat.defaults import save_tokenizer
-from tunelet_data.chat.encoder import ChatEncoder
-from tunelet_data.chat.tokenizer import load_tokenizer
-from tunelet_model.checkpoint.reader import INDEX
 from tunelet_pod.workdir import read
-from tunelet_sidecar.export.convert import needs_base_weights
-from tunelet_sidecar.export.exporter import Exporter, fetch_checkpoint
+from tunelet_sidecar.export.checkpoint_files import StartCheck, background_checks, fetch_checkpoint
 from tunelet_sidecar.output.folders import open_folder
-from tunelet_sidecar.output.records import describe, encode
+from tunelet_sidecar.output.records import describe_file, encode, local_sizes
 from tunelet_sidecar.stage.model_files import fetch_model
 from tunelet_sidecar.storage import BUCKET_SCHEMES, is_bucket, is_hub, is_path
+
+if TYPE_CHECKING:
+    from tunelet_sidecar.export.exporter import Exporter
 
 
 def is_checkpoint(manifest: Manifest) -> bool:
     """Returns whether a folder manifest is that of a checkpoint, as opposed to Hugging Face files."""
-    return INDEX in manifest.files
+    return CHECKPOINT_INDEX in manifest.files
 
 
 def restore_spec(manifest: Manifest, source: Path, model: str | None, storage: Storage) -> Spec:
@@ -64,7 +73,9 @@ def explain_missing_base_model() -> Iterator[None]:
         raise UserError(f"{error}. The job's own base model is needed; --model says where it is") from None
 
 
-def _fetch_source(uri: str, scratch: Path, merged: bool, storage: Storage) -> tuple[Manifest, Path]:
+def _fetch_source(
+    uri: str, scratch: Path, merged: bool, storage: Storage, start_check: StartCheck
+) -> tuple[Manifest, Path]:
     """Fetches the folder to convert, and returns its folder manifest and its local path."""
     parent, folder = open_folder(uri, storage)
     manifest = parent.manifest(folder)
@@ -73,7 +84,7 @@ def _fetch_source(uri: str, scratch: Path, merged: bool, storage: Storage) -> tu
     if merged and ADAPTER_CONFIG not in manifest.files:
         raise UserError(f"{uri} holds a whole model, and no adapter to merge")
     if is_checkpoint(manifest):
-        return manifest, fetch_checkpoint(parent, folder, scratch / "checkpoint")
+        return manifest, fetch_checkpoint(parent, folder, scratch / "checkpoint", start_check)
     if not merged:
         raise UserError(f"{uri} is in Hugging Face's format already; only --merged would change it")
     source = parent.store.in_place(folder) or scratch / "source"
@@ -81,7 +92,14 @@ def _fetch_source(uri: str, scratch: Path, merged: bool, storage: Storage) -> tu
     return manifest, source
 
 
-def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> Exporter:
+def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> "Exporter":
+    # Imported late, so that the checkpoint is verified meanwhile.
+    from tunelet_data.chat.defaults import save_tokenizer
+    from tunelet_data.chat.encoder import ChatEncoder
+    from tunelet_data.chat.tokenizer import load_tokenizer
+    from tunelet_sidecar.export.convert import needs_base_weights
+    from tunelet_sidecar.export.exporter import Exporter
+
     model = fetch_model(spec, scratch, None, weights=merged)
     if not merged and needs_base_weights(source, model.folder):
         model = fetch_model(spec, scratch, model.revision, weights=True)
@@ -95,19 +113,28 @@ def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, s
 
 def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: Storage) -> Path:
     """Converts within `scratch`, and returns the finished folder."""
-    manifest, source = _fetch_source(uri, scratch, merged, storage)
-    spec = restore_spec(manifest, source, model, storage)
-    exporter = _make_exporter(spec, manifest, source, merged, scratch)
-    result = source
-    if is_checkpoint(manifest):
-        result = scratch / "export"
-        exporter.export(source, result)
+    described: Files = {}
+
+    def describe_weights() -> None:
+        if not merged:
+            for path in scratch.glob("export/*.safetensors"):
+                described[path.name] = describe_file(path)
+
+    with background_checks() as start_check:
+        manifest, source = _fetch_source(uri, scratch, merged, storage, start_check)
+        spec = restore_spec(manifest, source, model, storage)
+        exporter = _make_exporter(spec, manifest, source, merged, scratch)
+        result = source
+        if is_checkpoint(manifest):
+            result = scratch / "export"
+            exporter.export(source, result, on_weights=partial(start_check, describe_weights))
     if merged:
         adapter = result
         result = scratch / "merged"
         exporter.merge(adapter, result)
     shutil.copyfile(source / METRICS, result / METRICS)
-    (result / MANIFEST).write_bytes(encode(manifest.model_copy(update={"files": describe(result)})))
+    files = {name: described.get(name) or describe_file(result / name) for name in local_sizes(result)}
+    (result / MANIFEST).write_bytes(encode(manifest.model_copy(update={"files": files})))
     return result
 
 

@@ -2,6 +2,9 @@
 
 `status.restarts` is the number of the current attempt. An attempt ends by incrementing it, and only a later reconcile
 deletes its Job. So the operator may die between any two writes without losing a cause or counting one twice.
+
+`status.export` says which kind of Job is the current one: until it is set the Job that trains, and then the export
+pod's. The change from one to the other is part of an attempt, and no restart.
 """
 
 from dataclasses import dataclass, field
@@ -9,14 +12,21 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from tunelet_api.reasons import JobError, Milestone, Reason, Retry
-from tunelet_api.report import Failure
+from tunelet_api.report import Export, Failure
 from tunelet_api.schema import explain
 from tunelet_api.spec import FineTuneJob, Run
 from tunelet_api.status import Phase, Status
 from tunelet_operator.config import Config
-from tunelet_operator.policy import kueue, lifetime, pending, retry, timeouts
+from tunelet_operator.policy import handover, kueue, lifetime, pending, retry, timeouts
 from tunelet_operator.policy.clock import Clock
-from tunelet_operator.policy.failure import attempt_to_keep, awaits_node_status, first_cause, is_gone, is_lost
+from tunelet_operator.policy.failure import (
+    SECONDS_TO_EXIT,
+    attempt_to_keep,
+    awaits_node_status,
+    first_cause,
+    is_gone,
+    is_lost,
+)
 from tunelet_operator.policy.observed import (
     Observed,
     condition_of,
@@ -24,6 +34,7 @@ from tunelet_operator.policy.observed import (
     index_of,
     is_deleting,
     is_scheduled,
+    main_container,
     outcome_of,
     state_of,
 )
@@ -33,8 +44,6 @@ from tunelet_operator.resources.names import Object
 
 _SPEC_CHANGED = Failure.because(Reason.SPEC_CHANGED, "The settings have changed")
 _JOB_DELETED = Failure.because(Reason.INTERRUPTED, "The batch Job was deleted")
-# How long the pods of a finished job may keep running.
-_SECONDS_TO_EXIT = 120
 # Clearer wording for some of the API server's validation errors.
 _REWORDINGS = {
     "quantities must match": "a value is not a quantity; write sizes such as 4Gi, not 4GB",
@@ -85,7 +94,8 @@ def record_rejection(plan: Plan, kind: str, code: int, message: str) -> None:
     """Updates a plan's status after the API server has rejected a child: the job fails if it is invalid, else waits."""
     if code in (400, 422) and kind == "Job":
         detail = next((clearer for original, clearer in _REWORDINGS.items() if original in message), message)
-        cause = f"Kubernetes rejects the Job built from podTemplate and resources: {detail}"
+        fields = "exportPod" if plan.status.export else "podTemplate and resources"
+        cause = f"Kubernetes rejects the Job built from {fields}: {detail}"
         plan.draft.fail(Failure.because(Reason.INVALID_SPEC, cause))
         return
     cause = f"The {kind} cannot be created: {message}"
@@ -124,7 +134,7 @@ def _clean_up(plan: Plan, observed: Observed) -> None:
         return
     if any(not is_gone(pod, clock) and not is_deleting(pod) for pod in observed.pods):
         finished_at = condition_of(observed.owner, "Finished")["lastTransitionTime"]
-        if clock.passed(finished_at, _SECONDS_TO_EXIT):
+        if clock.passed(finished_at, SECONDS_TO_EXIT):
             plan.delete = observed.jobs
             return
     # A Job with a lost pod would hold a queue's quota, and a queued Job would be admitted again.
@@ -150,17 +160,65 @@ def _apply_stage_report(plan: Plan, pods: list[Object]) -> None:
 
 
 def _apply_termination_message(plan: Plan, observed: Observed, attempt: int) -> bool:
-    """Copies the step at which an attempt's pod 0 stopped into the status. Returns whether there was a message."""
+    """Copies where an attempt's pod 0 or export pod stopped into the status. Returns whether there was a message."""
     for pod in (*observed.pods, *observed.deleted_pods):
-        if names.attempt_of(pod) != attempt or index_of(pod) != 0:
+        if not handover.belongs(pod, attempt, plan.status) or index_of(pod) != 0:
             continue
-        outcome = outcome_of(pod, "trainer")
-        if outcome:
-            if outcome.report.progress:
-                outcome.report.progress.eta_seconds = None
+        outcome = outcome_of(pod, main_container(pod))
+        if outcome is None:
+            continue
+        if outcome.report.progress:
+            outcome.report.progress.eta_seconds = None
+        if plan.status.export:
+            plan.draft.apply_export_report(outcome.report, Export.of(outcome.export) if outcome.export else None)
+        else:
             plan.draft.apply_report(outcome.report)
-            return True
+        return True
     return False
+
+
+def _current_children(observed: Observed, status: Status) -> tuple[Object | None, list[Object]]:
+    """Returns the current Job, if it exists, and its pods by index."""
+    jobs = [child for child in observed.jobs if handover.belongs(child, status.restarts, status)]
+    pods = [pod for pod in observed.pods if handover.belongs(pod, status.restarts, status)]
+    return next(iter(jobs), None), sorted(pods, key=index_of)
+
+
+def _apply_reports(plan: Plan, observed: Observed) -> None:
+    """Copies what the current pods have reported into the status, which may end training."""
+    draft = plan.draft
+    status = plan.status
+    batch_job, pods = _current_children(observed, status)
+    _apply_stage_report(plan, pods)
+    terminated = _apply_termination_message(plan, observed, status.restarts if batch_job else status.restarts - 1)
+    report = None if terminated else observed.report
+    if status.export:
+        if report and pods:
+            draft.apply_export_report(report, report.export)
+        return
+    if report:
+        draft.apply_report(report)
+    export = handover.requested(observed, status.restarts)
+    if export:
+        draft.hand_over(export)
+
+
+def _obsolete_jobs(observed: Observed, status: Status, clock: Clock) -> list[Object]:
+    """Returns the Jobs to delete: all but the current one, and those that are kept for their logs."""
+    current, pods = _current_children(observed, status)
+    earlier_pods = [pod for pod in observed.pods if pod not in pods]
+    kept = [current, handover.training_job_to_keep(observed, status, clock)]
+    for is_export in (False, True):
+        crashed = attempt_to_keep([pod for pod in earlier_pods if names.is_export(pod) == is_export], clock)
+        kept += [job for job in observed.jobs if (names.attempt_of(job), names.is_export(job)) == (crashed, is_export)]
+    return [job for job in observed.jobs if job not in kept]
+
+
+def _digest(job: FineTuneJob, status: Status, config: Config) -> str:
+    """Returns the digest that the current Job should have."""
+    if status.export:
+        return children.export_digest(job.spec, config)
+    return children.spec_digest(job.spec, config)
 
 
 def _advance(plan: Plan, observed: Observed, job: FineTuneJob, config: Config) -> None:
@@ -168,20 +226,12 @@ def _advance(plan: Plan, observed: Observed, job: FineTuneJob, config: Config) -
     draft = plan.draft
     status = plan.status
     run = job.spec.run
-    attempt = status.restarts
-    batch_job = next((child for child in observed.jobs if names.attempt_of(child) == attempt), None)
-    pods = sorted((pod for pod in observed.pods if names.attempt_of(pod) == attempt), key=index_of)
-    earlier_pods = [pod for pod in observed.pods if pod not in pods]
-    kept_attempts = (attempt, attempt_to_keep(earlier_pods, plan.clock))
-    plan.delete = [child for child in observed.jobs if names.attempt_of(child) not in kept_attempts]
-
-    _apply_stage_report(plan, pods)
-    terminated = _apply_termination_message(plan, observed, attempt if batch_job else attempt - 1)
-    if observed.report and not terminated:
-        draft.apply_report(observed.report)
-    retry.reset_on_progress(status)
-    if any(map(has_started, pods)):
+    if any(map(has_started, _current_children(observed, status)[1])):
         status.trainer_image = config.trainer_image
+    _apply_reports(plan, observed)
+    retry.reset_on_progress(status)
+    batch_job, pods = _current_children(observed, status)
+    plan.delete = _obsolete_jobs(observed, status, plan.clock)
 
     if status.artifact:
         draft.succeed(status.artifact.uri)
@@ -192,9 +242,12 @@ def _advance(plan: Plan, observed: Observed, job: FineTuneJob, config: Config) -
         return
     draft.resume()
     lifetime.check_deadline(status, run, plan.clock)
-    if batch_job is None:
+    if status.export and job.spec.export_pod_choice == "never":
+        status.export = None
+        draft.restart(_SPEC_CHANGED)
+    elif batch_job is None:
         _begin_attempt(plan, observed, job, config, pods)
-    elif batch_job["metadata"]["annotations"][names.DIGEST_ANNOTATION] != children.spec_digest(job.spec, config):
+    elif batch_job["metadata"]["annotations"][names.DIGEST_ANNOTATION] != _digest(job, status, config):
         draft.restart(_SPEC_CHANGED)  # Checked before any failure, which this edit may fix.
     else:
         _follow_attempt(plan, observed, run, batch_job, pods)
@@ -218,7 +271,10 @@ def _begin_attempt(plan: Plan, observed: Observed, job: FineTuneJob, config: Con
         return
     if status.retry_at:
         return
-    batch_job = children.batch_job(observed.owner, job, status.restarts, config)
+    if status.export:
+        batch_job = children.export_job(observed.owner, job, status.restarts, status.export, config)
+    else:
+        batch_job = children.batch_job(observed.owner, job, status.restarts, config)
     shared = children.shared_children(observed.owner, config)
     missing = [child for child in shared if child["kind"] not in observed.shared_kinds]
     plan.create = [*missing, batch_job]
@@ -264,6 +320,9 @@ def _update_phase(draft: StatusDraft, batch_job: Object, pods: list[Object], war
         draft.wait(error, scheduled)
     elif not scheduled or not all(map(has_started, pods)):
         draft.await_pods(scheduled)
+    elif draft.status.export:
+        message = "Converting, checking and storing the result, in a pod without GPUs."
+        draft.enter(Phase.PUBLISHING, Milestone.EXPORTING, message)
     elif any(state_of(pod, "trainer", "waiting") is not None for pod in pods):
         draft.enter(Phase.STAGING, Milestone.STAGING, "Fetching and checking the data and the model.")
     elif progress and progress.step == progress.total_steps:

@@ -18,12 +18,15 @@ from tunelet_operator.policy.observed import (
     container_statuses,
     is_deleting,
     is_terminal,
+    main_container,
     outcome_of,
     state_of,
     unreachable_since,
 )
 from tunelet_operator.resources.names import Object, attempt_of
 
+SECONDS_TO_EXIT = 120
+"""How long pods may keep running once their work is done."""
 # The kubelet of a lost node never confirms that its pod has ended. The output lock shuts such a pod out.
 _LOST_AFTER_SECONDS = 30
 # The kubelet restarts a sidecar for ever, and the pod would wait for ever with it.
@@ -115,7 +118,7 @@ def _node_disruption(pod: Object) -> Failure | None:
     if status.get("phase") == "Failed" and status.get("reason") in _NODE_REASONS:
         cause = f"The node ended pod {name} ({status['reason']}): {status.get('message', '')}"
         return Failure.because(Reason.INTERRUPTED, cause)
-    for container in ("stage", "trainer"):
+    for container in ("stage", main_container(pod)):
         terminated = state_of(pod, container, "terminated") or {}
         # What containerd reports for a container that was running when the node went down.
         if terminated.get("reason") == "Unknown" and terminated["exitCode"] == 255:
@@ -168,7 +171,7 @@ def first_cause(job: Object, pods: list[Object]) -> Failure | None:
 
 def awaits_node_status(cause: Failure, pods: list[Object], clock: Clock) -> bool:
     """Returns whether to wait before counting a retry: a node's loss or shutdown shows later than its effects."""
-    trainers = [state_of(pod, "trainer", "terminated") for pod in pods if not is_terminal(pod)]
+    trainers = [state_of(pod, main_container(pod), "terminated") for pod in pods if not is_terminal(pod)]
     peer_seems_alive = cause.reason == Reason.PEER_LOST and None in trainers
     exit_codes = [terminated["exitCode"] for terminated in trainers if terminated]
     was_killed = cause.reason == Reason.CRASHED and _SIGKILL_EXIT_CODE in exit_codes
@@ -204,7 +207,7 @@ def _has_crash_log(pod: Object, clock: Clock) -> bool:
         return False
     if is_gone(pod, clock):
         return True
-    trainer_exited = state_of(pod, "trainer", "terminated") is not None
+    trainer_exited = state_of(pod, main_container(pod), "terminated") is not None
     return trainer_exited and not clock.passed(fault_times[0].isoformat(), _SECONDS_TO_FAIL)
 
 

@@ -6,6 +6,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure
 from tunelet_api.status import Phase, Status
 from tunelet_operator.policy.observed import state_of
+from tunelet_operator.resources import export_pod, names
 from tunelet_operator.resources.kueue import QUEUE_LABEL, REQUESTED_QUEUE_ANNOTATION, queue_labels
 from tunelet_operator.resources.names import Object
 
@@ -23,7 +24,7 @@ def queue_changed(job: Object, owner: Object) -> bool:
     if not is_queued(job):
         return False
     requested: dict[str, str] = json.loads(job["metadata"]["annotations"].get(REQUESTED_QUEUE_ANNOTATION, "{}"))
-    return requested != queue_labels(owner)
+    return requested != queue_labels(export_pod.as_owner(owner) if names.is_export(job) else owner)
 
 
 def eviction(status: Status, pods: list[Object]) -> Failure:

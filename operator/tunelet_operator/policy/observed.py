@@ -57,8 +57,14 @@ def is_scheduled(pod: Object) -> bool:
 
 
 def has_started(pod: Object) -> bool:
-    """Returns whether a pod's first container, stage, has started."""
-    return any(state_of(pod, "stage", state) is not None for state in ("running", "terminated"))
+    """Returns whether a pod's first container of ours, stage or export, has started."""
+    container = "export" if names.is_export(pod) else "stage"
+    return any(state_of(pod, container, state) is not None for state in ("running", "terminated"))
+
+
+def main_container(pod: Object) -> str:
+    """Returns the name of the container whose termination message is the pod's outcome."""
+    return "export" if names.is_export(pod) else "trainer"
 
 
 def is_deleting(pod: Object) -> bool:

@@ -19,6 +19,8 @@ def end_attempt(draft: StatusDraft, cause: Failure, run: Run, clock: Clock) -> N
     """Restarts the job or fails it, depending on the cause and on the job's budgets."""
     status = draft.status
     has_staged = status.progress is not None
+    if cause.reason in (Reason.CHECKPOINT_DAMAGED, Reason.OUTPUT_TAKEN_OVER):  # Only `stage` can say what is left.
+        status.export = None
     if cause.retry == Retry.REAPPLY:
         draft.fail(_with_advice(cause, "To change an immutable field, delete the job and apply it again."))
     elif cause.retry == Retry.NEVER or (cause.retry == Retry.COUNTED_ONCE_STAGED and not has_staged):

@@ -2,11 +2,21 @@
 
 from datetime import datetime
 
-from tunelet_api.reasons import JobError, Milestone
-from tunelet_api.report import Facts, Failure, Report
+from tunelet_api.reasons import JobError, Milestone, Reason
+from tunelet_api.report import Export, Facts, Failure, Report, shortened
 from tunelet_api.status import Condition, ConditionType, Phase, Status, duration
 from tunelet_operator.policy.clock import timestamp
 from tunelet_operator.resources.names import Object
+
+_AWAITING_EXPORT = "Training has ended. Waiting for the export pod, which has no GPUs, to start."
+_ABOUT_RESOURCES = (
+    *(Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED),
+    *(Reason.OUT_OF_MEMORY, Reason.OUT_OF_DISK, Reason.NODE_PRESSURE),
+)
+_EXPORT_FIX = (
+    "Training is done, and status.export says what the export pod needs. Set its resources, its nodes or its volume "
+    "`work` in exportPod.template, or set exportPod.when to never."
+)
 
 
 def _steps(facts: Facts) -> tuple[int | None, int | None]:
@@ -54,6 +64,8 @@ class StatusDraft:
         if phase != self.status.phase or not self.status.last_progress_time:
             self.status.last_progress_time = self._now
         self.status.phase = phase
+        if self.status.export and phase != Phase.PUBLISHING:
+            self.status.export = Export.of(self.status.export)
         self.set("Running", phase in (Phase.STAGING, Phase.TRAINING, Phase.PUBLISHING), reason, message)
         progress = self.status.progress
         if progress and phase != Phase.TRAINING:
@@ -62,16 +74,37 @@ class StatusDraft:
 
     def wait(self, error: JobError, scheduled: bool = False) -> None:
         """Marks the job as pending because of `error`."""
+        message = self._explained(error.reason, error.message)
         if not scheduled:
-            self.set("Scheduled", False, error.reason, error.message)
-        self.enter(Phase.PENDING, error.reason, error.message)
+            self.set("Scheduled", False, error.reason, message)
+        self.enter(Phase.PENDING, error.reason, message)
 
     def await_pods(self, scheduled: bool = False) -> None:
         """Marks the job as pending with nothing wrong. A restarting job keeps showing why it restarts."""
         if not scheduled:
             self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the pods to be scheduled.")
-        if self.status.phase != Phase.RESTARTING:
+        if self.status.phase == Phase.RESTARTING:
+            return
+        if self.status.export:
+            self.enter(Phase.PUBLISHING, Milestone.EXPORTING, _AWAITING_EXPORT)
+        else:
             self.enter(Phase.PENDING, Milestone.PODS_PENDING, "Waiting for the pods to start.")
+
+    def hand_over(self, export: Export) -> None:
+        """Records that training has ended. From now on, an attempt starts only an export pod."""
+        self.status.export = export
+        self.status.last_progress_time = self._now
+        self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the export pod to be scheduled.")
+        self.enter(Phase.PUBLISHING, Milestone.EXPORTING, _AWAITING_EXPORT)
+
+    def apply_export_report(self, report: Report, export: Export | None) -> None:
+        """Copies what the export pod reports into the status. The notices of training stay."""
+        status = self.status
+        if export and export != status.export:
+            status.export = export
+            status.last_progress_time = self._now
+        notices = dict.fromkeys([*(report.notices or ()), *(status.notices or ())])
+        self.apply_report(report.model_copy(update={"notices": shortened(list(notices)) or None}))
 
     def apply_report(self, report: Report) -> None:
         """Copies a pod's report into the status, and updates the `Checkpointed` condition."""
@@ -108,9 +141,10 @@ class StatusDraft:
     def fail(self, failure: Failure) -> None:
         """Marks the job as failed."""
         self.status.retry_at = None
-        self.enter(Phase.FAILED, failure.reason, failure.message)
+        message = self._explained(failure.reason, failure.message)
+        self.enter(Phase.FAILED, failure.reason, message)
         for condition_type in ("Failed", "Finished"):
-            self.set(condition_type, True, failure.reason, failure.message)
+            self.set(condition_type, True, failure.reason, message)
 
     def suspend(self, ends_attempt: bool, freed: bool) -> None:
         """Marks the job as suspended. The condition turns true only once the pods are gone, so it can be waited for."""
@@ -140,7 +174,13 @@ class StatusDraft:
         self.status.retry_at = not_before
         self._remove("Failed", "Finished")
         self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the next attempt's pods.")
-        self.enter(Phase.RESTARTING, failure.reason, failure.message)
+        self.enter(Phase.RESTARTING, failure.reason, self._explained(failure.reason, failure.message))
+
+    def _explained(self, reason: str, message: str) -> str:
+        """Returns the message with the fix for the export pod, where the usual one is about the training pods."""
+        if self.status.export and reason in _ABOUT_RESOURCES:
+            return message.replace(Reason(reason).fix, _EXPORT_FIX)
+        return message
 
     def _is_suspended(self) -> bool:
         """Returns whether the job is suspending or suspended."""

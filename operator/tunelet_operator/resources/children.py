@@ -1,10 +1,11 @@
-"""The objects that a job owns: a headless Service, a NetworkPolicy, and an Indexed Job for each attempt."""
+"""The objects that a job owns: a headless Service, a NetworkPolicy, and the Indexed Jobs of each attempt."""
 
 from tunelet_api import identity
 from tunelet_api.report import STATUS_PORT
 from tunelet_api.spec import GROUP, KIND, VERSION, FineTuneJob, Spec
+from tunelet_api.stored import ExportSize
 from tunelet_operator.config import Config
-from tunelet_operator.resources import kueue, names, propagation
+from tunelet_operator.resources import export_pod, kueue, names, propagation
 from tunelet_operator.resources.names import Object
 from tunelet_operator.resources.pod import pod_template
 
@@ -73,31 +74,57 @@ def spec_digest(spec: Spec, config: Config) -> str:
 
     Defaults are left out, or an upgrade that adds a field would restart every job.
     """
-    explicit = spec.model_dump(mode="json", exclude_defaults=True, exclude={"run"})
+    explicit = spec.model_dump(mode="json", exclude_defaults=True, exclude={"run", "export_pod"})
     parts = [explicit, spec.run.grace_period_seconds, config.trainer_image]
     if spec.run.stall_timeout_seconds:  # Only if set, so that the digests of the first release stay valid.
         parts.append(spec.run.stall_timeout_seconds)
+    if spec.export_pod_choice != "auto":
+        parts.append(spec.export_pod_choice)
     return identity.digest(parts)
 
 
-def batch_job(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> Object:
-    """Builds the Indexed Job of one attempt, with one pod per node."""
-    metadata = _metadata(owner, names.job_name(owner, attempt), attempt)
+def export_digest(spec: Spec, config: Config) -> str:
+    """Returns a digest that changes when the export pod must be replaced."""
+    section = spec.export_pod.plain() if spec.export_pod else {}
+    return identity.digest([spec_digest(spec, config), section])
+
+
+def _indexed_job(owner: Object, name: str, attempt: int, digest: str, pods: int, template: Object) -> Object:
+    metadata = _metadata(owner, name, attempt)
     metadata["labels"] = propagation.labels(owner) | metadata["labels"]
-    metadata["annotations"] = propagation.annotations(owner) | {names.DIGEST_ANNOTATION: spec_digest(job.spec, config)}
+    metadata["annotations"] = propagation.annotations(owner) | {names.DIGEST_ANNOTATION: digest}
     child = {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": metadata,
         "spec": {
             "completionMode": "Indexed",
-            "completions": job.spec.parallel.nodes,
-            "parallelism": job.spec.parallel.nodes,
+            "completions": pods,
+            "parallelism": pods,
             # A Job would replace single pods, but a gang restarts as a whole, which the operator does.
             "backoffLimit": 0,
             "podReplacementPolicy": "Failed",
-            "template": pod_template(owner, job, attempt, config),
+            "template": template,
         },
     }
     kueue.enqueue(child, owner)
+    return child
+
+
+def batch_job(owner: Object, job: FineTuneJob, attempt: int, config: Config) -> Object:
+    """Builds the Indexed Job that trains in one attempt, with one pod per node."""
+    name = names.job_name(owner, attempt)
+    template = pod_template(owner, job, attempt, config)
+    if job.spec.export_pod:  # Built only to refuse a malformed template now, and not after training.
+        export_pod.template(owner, job, attempt, ExportSize(converted_bytes=0, memory_bytes=0, disk_bytes=0), config)
+    return _indexed_job(owner, name, attempt, spec_digest(job.spec, config), job.spec.parallel.nodes, template)
+
+
+def export_job(owner: Object, job: FineTuneJob, attempt: int, size: ExportSize, config: Config) -> Object:
+    """Builds the Job of one attempt's export pod. It is a gang of one, so the same policies apply to it."""
+    name = names.export_job_name(owner, attempt)
+    template = export_pod.template(owner, job, attempt, size, config)
+    digest = export_digest(job.spec, config)
+    child = _indexed_job(export_pod.as_owner(owner), name, attempt, digest, 1, template)
+    child["metadata"]["labels"][names.EXPORT_LABEL] = "true"
     return child

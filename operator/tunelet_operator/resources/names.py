@@ -11,6 +11,7 @@ Object = dict[str, Any]
 NAME_LABEL = f"{GROUP}/job"
 UID_LABEL = f"{GROUP}/uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
+EXPORT_LABEL = f"{GROUP}/export"
 JOB_ANNOTATION = f"{GROUP}/job"
 DIGEST_ANNOTATION = f"{GROUP}/spec-digest"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
@@ -34,6 +35,11 @@ def job_name(owner: Object, attempt: int) -> str:
     return f"{service_name(owner)}-{attempt}"
 
 
+def export_job_name(owner: Object, attempt: int) -> str:
+    """Returns the name of the batch Job of an attempt's export pod."""
+    return f"{job_name(owner, attempt)}-export"
+
+
 def labels(owner: Object, attempt: int | None = None) -> dict[str, str]:
     """Returns the labels that mark an object as a child of the job and, if given, of one attempt."""
     result = {
@@ -49,6 +55,11 @@ def labels(owner: Object, attempt: int | None = None) -> dict[str, str]:
 def attempt_of(child: Object) -> int:
     """Returns the number of the attempt that a Job or a pod belongs to."""
     return int(child["metadata"]["labels"][ATTEMPT_LABEL])
+
+
+def is_export(child: Object) -> bool:
+    """Returns whether a Job or a pod exports, as opposed to trains."""
+    return EXPORT_LABEL in child["metadata"]["labels"]
 
 
 def owner_uid(child: Object) -> str | None:

@@ -46,6 +46,7 @@ def _placement_variables(owner: Object, spec: Spec, attempt: int) -> list[Object
         "master_address": f"{names.job_name(owner, attempt)}-0.{names.service_name(owner)}",
         "master_port": _RENDEZVOUS_PORT,
         "stall_seconds": spec.run.stall_seconds,
+        "export_pod": spec.export_pod_choice,
         "outcome_file": "/dev/termination-log",
     }
     return [
@@ -181,7 +182,8 @@ def _add_gpu_count(container: Object) -> None:
     container["env"].append({"name": variable("gpus"), "value": str(gpus)})
 
 
-def _reject_operator_account(pod: Object, namespace: str, config: Config) -> None:
+def reject_operator_account(pod: Object, namespace: str, config: Config) -> None:
+    """Raises JobError if a pod would run with the operator's permissions."""
     accounts = (pod.get("serviceAccountName"), pod.get("serviceAccount"))
     if namespace == config.own_namespace and config.own_name in accounts:
         raise JobError(Reason.INVALID_SPEC, "podTemplate may not name the operator's own service account")
@@ -231,7 +233,7 @@ def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) 
         _share_disk_limits(containers["stage"], pod["spec"])
         _add_gpu_count(containers["stage"])
         _add_gpu_count(containers["trainer"])
-        _reject_operator_account(pod["spec"], owner["metadata"]["namespace"], config)
+        reject_operator_account(pod["spec"], owner["metadata"]["namespace"], config)
         if pod["spec"].get("hostNetwork"):  # It would get the node's resolver, which does not know pod 0's name.
             pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         # The operator relies on these, so podTemplate cannot override them.

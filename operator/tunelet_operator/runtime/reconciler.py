@@ -39,8 +39,9 @@ def _is_irreversible(plan: Plan, owner: Object) -> bool:
     before = owner.get("status", {})
     fails = plan.status.phase == Phase.FAILED and before.get("phase") != Phase.FAILED
     restarts = plan.status.restarts != before.get("restarts", 0)
-    starts_later_attempt = plan.status.restarts and any(child["kind"] == "Job" for child in plan.create)
-    return bool(plan.delete or fails or restarts or starts_later_attempt)
+    follows_other_pods = plan.status.restarts or plan.status.export
+    starts_later_job = follows_other_pods and any(child["kind"] == "Job" for child in plan.create)
+    return bool(plan.delete or fails or restarts or starts_later_job)
 
 
 def _requeue_after(plan: Plan, owner: Object, rejection: int | None) -> float | None:

@@ -9,14 +9,18 @@ from yarl import URL
 
 from tunelet_api.report import STATUS_PORT, Report
 from tunelet_operator.policy.observed import index_of, state_of
-from tunelet_operator.resources.names import Object
+from tunelet_operator.resources.names import Object, is_export
 
 _MAX_REPORT_BYTES = 16384
 
 
 def pollable_pods(pods: Iterable[Object]) -> dict[int, Object]:
-    """Returns the pods whose sidecar is running, by index."""
-    return {index_of(pod): pod for pod in pods if state_of(pod, "sidecar", "running") is not None}
+    """Returns the pods whose sidecar or export container is running, by index."""
+    pollable = {}
+    for pod in sorted(pods, key=is_export):  # The export pod takes the place of a pod 0 that was lost.
+        if state_of(pod, "export" if is_export(pod) else "sidecar", "running") is not None:
+            pollable[index_of(pod)] = pod
+    return pollable
 
 
 async def _fetch_report(session: aiohttp.ClientSession, pod: Object) -> Report | None:

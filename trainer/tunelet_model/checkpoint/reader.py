@@ -5,12 +5,13 @@ position in the data and in the schedule, is the folder's name.
 """
 
 import io
+import os
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from enum import EnumType
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.stored import inside_folder
+from tunelet_api.stored import CHECKPOINT_INDEX, inside_folder
 from tunelet_model.checkpoint.exchange import exchange
 from tunelet_model.checkpoint.flat_shard import FlatShard
 from tunelet_model.compat.torch import CHECKPOINT_INDEX_GLOBALS
@@ -27,7 +28,7 @@ from tunelet_model.range_reader import ALONE, Readers
 from tunelet_model.text_only_names import text_only_name
 from tunelet_pod.mounts import ByteRange, RangeFiles, files_in, is_mounted, read_ahead
 
-INDEX = ".metadata"
+INDEX = CHECKPOINT_INDEX
 PARAMETERS = "parameters"
 BUFFERS = "buffers"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -103,20 +104,28 @@ def _region(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
     return tensor
 
 
+def _load_parts(stored_chunk: Any, items: list[ReadItem]) -> list[Tensor]:
+    """Loads a chunk from a file object, and returns the part of it that each item asks for."""
+    try:
+        chunk = torch.load(stored_chunk, map_location="cpu", weights_only=True)
+        return [_region(chunk, item.storage_offsets, item.lengths) for item in items]
+    except Exception as error:  # As above.
+        raise _misfit(error) from error
+
+
+def _copy_parts(parts: list[Tensor], items: list[ReadItem], state: Mapping[str, FlatShard]) -> None:
+    for item, part in zip(items, parts, strict=True):
+        target = state[item.dest_index.fqn].chunks[tuple(item.dest_index.offset or ())]
+        _region(target, item.dest_offsets, item.lengths).copy_(part)
+
+
 def _copy_chunks(
     contents: Iterable[tuple[ByteRange, bytes | bytearray]], plan: _Plan, state: Mapping[str, FlatShard]
 ) -> None:
     """Copies stored chunks, which may come in any order, into the shards that overlap them."""
     for byte_range, content in contents:
         items = plan[byte_range]
-        try:
-            chunk = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-            parts = [_region(chunk, item.storage_offsets, item.lengths) for item in items]
-        except Exception as error:  # As above.
-            raise _misfit(error) from error
-        for item, part in zip(items, parts, strict=True):
-            target = state[item.dest_index.fqn].chunks[tuple(item.dest_index.offset or ())]
-            _region(target, item.dest_offsets, item.lengths).copy_(part)
+        _copy_parts(_load_parts(io.BytesIO(content), items), items, state)
 
 
 def _load_alone(state: Mapping[str, FlatShard], index: Metadata, files: RangeFiles, requests: int) -> None:
@@ -153,6 +162,31 @@ def load(state: dict[str, FlatShard], folder: Path, readers: Readers = ALONE) ->
     _copy_chunks(exchange(files, list(plan), readers), plan, by_stored_key)
 
 
+class _FileSlice(io.RawIOBase):
+    """A range of an open file, which `torch.load` reads straight into its tensor."""
+
+    def __init__(self, file: IO[bytes], byte_range: ByteRange) -> None:
+        self._descriptor = file.fileno()
+        self._range = byte_range
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._range.length}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(0, self._range.length - self._position)]
+        done = 0
+        while done < len(view):  # One call reads at most 2 GiB.
+            count = os.preadv(self._descriptor, [view[done:]], self._range.start + self._position + done)
+            if not count:
+                break
+            done += count
+        self._position += done
+        return done
+
+
 class StoredTensors:
     """Reads the parameters and buffers of a checkpoint one at a time, unsharded."""
 
@@ -160,7 +194,8 @@ class StoredTensors:
         index = _read_index(folder)
         self._index = index
         self._files = files_in(folder)
-        self._requests = _REQUESTS_TO_STORE if is_mounted(folder) else _REQUESTS_TO_DISK
+        self._folder = folder
+        self._is_mounted = is_mounted(folder)
         self._entries: dict[str, Any] = index.state_dict_metadata
         self._keys = {
             current.partition("/")[2]: stored
@@ -179,5 +214,14 @@ class StoredTensors:
         """Returns one of `names` in `dtype`, by default the dtype that it is stored in."""
         entry = self._entries[self._keys[name]]
         tensor = torch.empty(entry.size, dtype=dtype or entry.properties.dtype)
-        _load_alone({self._keys[name]: FlatShard.whole(tensor)}, self._index, self._files, self._requests)
+        state = {self._keys[name]: FlatShard.whole(tensor)}
+        if self._is_mounted:
+            _load_alone(state, self._index, self._files, _REQUESTS_TO_STORE)
+            return tensor
+        for byte_range, items in _plan(state, self._index, self._files).items():
+            with (self._folder / byte_range.file).open("rb") as file:
+                parts = _load_parts(_FileSlice(file, byte_range), items)
+            if parts[0].shape == tensor.shape and parts[0].dtype == tensor.dtype:
+                return parts[0].detach()
+            _copy_parts(parts, items, state)
         return tensor

@@ -70,7 +70,7 @@ def _write_adapter(stored: StoredTensors, names: list[str], target: Path, model_
         if renamed != config:
             (target / ADAPTER_CONFIG).write_text(json.dumps(renamed, indent=2) + "\n", encoding="utf-8")
     adapter = ((peft_name(name), to_peft(name, stored.read(stored_names[name]))) for name in sorted(stored_names))
-    write_file(adapter, target / ADAPTER_WEIGHTS)
+    write_file(adapter, target / ADAPTER_WEIGHTS, map(peft_name, stored_names))
 
 
 def _write_with_base(stored: StoredTensors, names: list[str], target: Path, shard_bytes: int, model_dir: Path) -> None:

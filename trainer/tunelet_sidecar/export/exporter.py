@@ -2,45 +2,20 @@
 
 import ctypes
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, JOB_FILE, MANIFEST
-from tunelet_model.checkpoint.reader import INDEX, StoredTensors
 from tunelet_model.fingerprint import check_base
-from tunelet_pod.mounts import mount
 from tunelet_sidecar.export.convert import convert
 from tunelet_sidecar.export.generation_config import GENERATION_CONFIG, write_generation_config
 from tunelet_sidecar.export.merge import merge
 from tunelet_sidecar.export.verify import verify
 from tunelet_sidecar.export.whole_model import copy_processor_files
-from tunelet_sidecar.output.reader import OutputReader
 
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
-# An adapter has many small chunks, and reading it by range would take a request for each.
-_MAX_DOWNLOAD_BYTES = 2**30
 _NOT_COPIED_TO_MERGED = (ADAPTER_CONFIG, "*.safetensors", "config.json", MANIFEST, JOB_FILE, "README.md", "*.svg")
-
-
-def fetch_checkpoint(output: OutputReader, folder: str, scratch: Path) -> Path:
-    """Fetches a checkpoint without its optimizer state, and returns the local folder.
-
-    That is `scratch`, unless the store can be read in place. The shards of a large checkpoint are only mounted, and
-    damage to them shows as they are read.
-    """
-    manifest = output.required_manifest(folder)
-    target = output.store.in_place(folder) or scratch
-    metadata_files = {INDEX, *(name for name in manifest.files if not name.endswith(".distcp"))}
-    output.fetch(folder, manifest, metadata_files, target)
-    needed = StoredTensors(target).files
-    is_large = sum(manifest.files[name].size for name in needed & manifest.files.keys()) > _MAX_DOWNLOAD_BYTES
-    if target == scratch and is_large:
-        shards = output.open_verified(folder, manifest)
-        mount(target, lambda: shards)
-        needed -= shards.keys()
-    output.fetch(folder, manifest, needed, target)
-    return target
 
 
 def _pin_mmap_threshold() -> None:
@@ -66,9 +41,13 @@ class Exporter:
         self._prefix_width = prefix_width
         _pin_mmap_threshold()
 
-    def export(self, checkpoint: Path, target: Path) -> None:
-        """Writes the checkpoint's verified weights, the tokenizer and the generation config to `target`."""
+    def export(self, checkpoint: Path, target: Path, on_weights: Callable[[], None] = lambda: None) -> None:
+        """Writes the checkpoint's verified weights, the tokenizer and the generation config to `target`.
+
+        It calls `on_weights` once the safetensors files are written, before it verifies them.
+        """
         convert(checkpoint, target, model_dir=self._model_dir)
+        on_weights()
         verify(target, self._model_dir, self._prefix_width)
         shutil.copytree(self._tokenizer, target, dirs_exist_ok=True)
         copy_processor_files(self._model_dir, target)

@@ -1,14 +1,16 @@
-"""Writes safetensors files with one tensor in memory at a time. The library's writer needs them all at once."""
+"""Writes safetensors files with one tensor in memory at a time. The library's writer needs them all at once.
+
+A file's header comes first, but is known last. Space is left for it, so that each byte is written once. The format
+allows the rest of that space to be padded.
+"""
 
 import json
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import torch
 from safetensors.torch import save
@@ -18,67 +20,90 @@ from tunelet_model.weights import INDEX
 
 SHARD_BYTES = 4 * 2**30
 _HEADER_LENGTH_BYTES = 8
-_COPY_BUFFER_BYTES = 2**24
+# Enough for some 600 tensors. A shard also ends when its header is full.
+_SHARD_HEADER_BYTES = 2**17
+# The most that the header needs for a tensor, apart from its name: the dtype, the shape and two offsets.
+_ENTRY_BYTES = 160
+# The widest dtype's size. Memory mapping needs each tensor to start at a multiple of its own.
+_ALIGNMENT = 8
+# A larger tensor is written before the next is read, so that two such are never in memory together.
+_WRITE_BEHIND_BYTES = 2**27
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
-class _Entry(NamedTuple):
-    dtype: torch.dtype
-    shape: list[int]
-    offset: int
-    """In bytes, among the tensors of the same dtype."""
-    nbytes: int
-
-
 @cache
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     """Returns safetensors' name for a dtype, such as BF16, from a header that the library writes."""
     file = save({"": torch.empty(0, dtype=dtype)})
     header = json.loads(file[_HEADER_LENGTH_BYTES:])
     return str(header[""]["dtype"])
 
 
-def _encode_header(entries: dict[str, _Entry], dtype_offsets: dict[torch.dtype, int]) -> bytes:
+def _entry_bytes(name: str) -> int:
+    return len(json.dumps(name)) + _ENTRY_BYTES
+
+
+def _aligned(tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Yields last, and with the widest dtype first, the few tensors whose size would misalign those after them."""
+    uneven = []
+    for name, tensor in tensors:
+        if tensor.nbytes % _ALIGNMENT:
+            uneven.append((name, tensor))
+        else:
+            yield name, tensor
+        del tensor  # Otherwise it would stay in memory while the next one is read.
+    yield from sorted(uneven, key=lambda named: -named[1].itemsize)
+
+
+def _write_data(tensors: NamedTensors, file: IO[bytes]) -> dict[str, Any]:
+    """Appends the tensors' bytes, in a thread while the next tensor is read. Returns their entries in the header."""
+    entries = {}
+    offset = 0
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(file.flush)
+        for name, tensor in _aligned(tensors):
+            offsets = [offset, offset + tensor.nbytes]
+            entries[name] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": offsets}
+            offset += tensor.nbytes
+            writing.result()
+            writing = pool.submit(_append, tensor, file)
+            if tensor.nbytes > _WRITE_BEHIND_BYTES:
+                writing.result()
+            del tensor
+        writing.result()
+    return entries
+
+
+def _append(tensor: Tensor, file: IO[bytes]) -> None:
+    file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _write(tensors: NamedTensors, path: Path, entries_bytes: int) -> dict[str, int]:
+    """Writes a file whose header has `entries_bytes` for the tensors. Returns each tensor's size in bytes."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    for name, entry in entries.items():
-        start = dtype_offsets[entry.dtype] + entry.offset
-        offsets = [start, start + entry.nbytes]
-        header[name] = {"dtype": _dtype_name(entry.dtype), "shape": entry.shape, "data_offsets": offsets}
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    return len(encoded).to_bytes(_HEADER_LENGTH_BYTES, "little") + encoded
+    header_bytes = len(json.dumps(header)) + entries_bytes
+    header_bytes += -header_bytes % _ALIGNMENT
+    with path.open("wb") as file:
+        file.seek(_HEADER_LENGTH_BYTES + header_bytes)
+        entries = _write_data(tensors, file)
+        encoded = json.dumps(header | entries, separators=(",", ":")).encode()
+        if len(encoded) > header_bytes:
+            raise ValueError(f"The header of {path.name} needs {len(encoded)} bytes, and has {header_bytes}")
+        file.seek(0)
+        file.write(header_bytes.to_bytes(_HEADER_LENGTH_BYTES, "little") + encoded.ljust(header_bytes))
+    return {name: entry["data_offsets"][1] - entry["data_offsets"][0] for name, entry in entries.items()}
 
 
-def write_file(tensors: NamedTensors, path: Path) -> dict[str, int]:
+def write_file(tensors: NamedTensors, path: Path, names: Iterable[str] | None = None) -> dict[str, int]:
     """Writes one safetensors file, and returns each tensor's size in bytes.
 
-    The header comes first but is known last, so the data is spooled to temporary files, one for each dtype.
+    `names` are those of `tensors`. Without them, all tensors are in memory at once.
     """
-    entries: dict[str, _Entry] = {}
-    with ExitStack() as stack:
-        spools: dict[torch.dtype, IO[bytes]] = {}
-        for name, tensor in tensors:
-            if tensor.dtype not in spools:
-                spools[tensor.dtype] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-            spool = spools[tensor.dtype]
-            entries[name] = _Entry(tensor.dtype, list(tensor.shape), spool.tell(), tensor.nbytes)
-            spool.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-            del tensor  # Otherwise it would stay in memory while the next one is read.
-
-        # With the widest dtype first every tensor is aligned, which memory mapping needs.
-        dtypes = sorted(spools, key=lambda dtype: -dtype.itemsize)
-        dtype_offsets = {}
-        offset = 0
-        for dtype in dtypes:
-            dtype_offsets[dtype] = offset
-            offset += spools[dtype].tell()
-        with path.open("wb") as file:
-            file.write(_encode_header(entries, dtype_offsets))
-            for dtype in dtypes:
-                spools[dtype].seek(0)
-                shutil.copyfileobj(spools[dtype], file, _COPY_BUFFER_BYTES)
-    return {name: entry.nbytes for name, entry in entries.items()}
+    if names is None:
+        tensors = list(tensors)
+        names = [name for name, _ in tensors]
+    return _write(tensors, path, sum(map(_entry_bytes, names)))
 
 
 def write_shards(tensors: NamedTensors, folder: Path, limit: int = SHARD_BYTES) -> None:
@@ -89,9 +114,11 @@ def write_shards(tensors: NamedTensors, folder: Path, limit: int = SHARD_BYTES) 
 
     def next_shard() -> Iterator[tuple[str, Tensor]]:
         shard_bytes = 0
+        entries_bytes = 0
         while lookahead:
             tensor_bytes = lookahead[0][1].nbytes
-            if shard_bytes and shard_bytes + tensor_bytes > limit:
+            entries_bytes += _entry_bytes(lookahead[0][0])
+            if entries_bytes > _SHARD_HEADER_BYTES or (shard_bytes and shard_bytes + tensor_bytes > limit):
                 return
             shard_bytes += tensor_bytes
             yield lookahead.pop()
@@ -99,7 +126,7 @@ def write_shards(tensors: NamedTensors, folder: Path, limit: int = SHARD_BYTES) 
 
     shards: list[dict[str, int]] = []
     while lookahead:
-        shards.append(write_file(next_shard(), folder / f"shard-{len(shards)}"))
+        shards.append(_write(next_shard(), folder / f"shard-{len(shards)}", _SHARD_HEADER_BYTES))
 
     # A shard's final name includes the number of shards.
     weight_map: dict[str, str] = {}

@@ -3,8 +3,10 @@
 It must have exactly the tensors that peft or transformers will look for, with finite values, and they must take effect.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Set
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -17,15 +19,38 @@ from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
 from tunelet_model.architecture import text_prefixes
 from tunelet_model.base import embedding_width, meta_model, stored_dtype
 from tunelet_model.peft_layout import PREFIX, without_duplicates
+from tunelet_model.safetensors_header import StoredTensor, read_headers
 from tunelet_model.weights import StoredWeights
+from tunelet_pod.mounts import files_in
 from tunelet_pod.process import log
 from tunelet_sidecar.export.effect import effect_problems
+from tunelet_sidecar.export.tensor_files import dtype_name
 from tunelet_sidecar.export.whole_model import has_weights
+
+_PIECE_BYTES = 2**20
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """Checks in chunks, because `isfinite` takes more memory than the tensor itself."""
-    return all(chunk.isfinite().all() for chunk in tensor.flatten().split(2**22))
+    """Checks the extremes, which a NaN also becomes. `isfinite` on all values is slower, and needs as much memory."""
+    return tensor.numel() == 0 or all(math.isfinite(extreme) for extreme in tensor.detach().aminmax())
+
+
+def _stored_tensors(export: Path) -> dict[str, StoredTensor]:
+    files = files_in(export)
+    headers = read_headers(files, [name for name in files if fnmatchcase(name, "model*.safetensors")])
+    return {key: stored for header in headers.values() for key, stored in header.items()}
+
+
+def _pieces(export: Path, stored: StoredTensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Reads a tensor through one small buffer, which is several times faster than allocating memory for all of it."""
+    name, start, length = stored.data
+    buffer = torch.empty(min(length, _PIECE_BYTES), dtype=torch.uint8)
+    with (export / name).open("rb") as file:
+        file.seek(start)
+        for offset in range(0, length, _PIECE_BYTES):
+            piece = buffer[: length - offset]
+            file.readinto(piece.numpy().data)
+            yield piece.view(dtype)
 
 
 def _file_problems(path: Path, expected: Mapping[str, torch.Size], optional: Set[str] = frozenset()) -> Iterator[str]:
@@ -68,8 +93,14 @@ def _model_problems(export: Path, model_dir: Path) -> Iterator[str]:
         weights = StoredWeights(export, model, "it")
         yield from (f"{key} is unexpected" for key in set(weights.unused) - skipped)
         yield from (f"{key} is missing" for key in skipped - set(weights.unused))
+        stored_tensors = _stored_tensors(export)
         for name, tensor in model.named_parameters():
-            if not _is_finite(weights.read(name, tensor.dtype)):
+            stored = stored_tensors.get(weights.stored_key(name) or "")
+            if stored and (stored.dtype, tuple(stored.shape)) == (dtype_name(tensor.dtype), tuple(tensor.shape)):
+                pieces = _pieces(export, stored, tensor.dtype)
+            else:
+                pieces = iter([weights.read(name, tensor.dtype)])
+            if not all(map(_is_finite, pieces)):
                 yield f"{name} has values that are not finite"
     except JobError as error:
         yield str(error)

@@ -8,10 +8,10 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Artifact, StoredCheckpoint
 from tunelet_api.stored import CHECKPOINTS, FINAL, MANIFEST, Files, Manifest, step_folder, step_of
 from tunelet_sidecar.output.checksums import mismatch_error, verifying
-from tunelet_sidecar.output.records import R, decode, describe_file
+from tunelet_sidecar.output.records import R, decode
 from tunelet_sidecar.storage import for_each
 from tunelet_sidecar.storage.remote import RemoteFile
-from tunelet_sidecar.storage.store import Store
+from tunelet_sidecar.storage.store import Store, sha256_of
 
 
 def manifest_digest(content: bytes) -> str:
@@ -89,7 +89,8 @@ class OutputReader:
             path = target / name
             is_in_place = target == self.store.in_place(folder)
             exists = path.is_file() if is_in_place else self.store.download(key, path)
-            if not exists or not describe_file(path).matches(manifest.files.get(name)):
+            listed = manifest.files.get(name)
+            if not exists or not listed or sha256_of(path) != listed.sha256:
                 raise mismatch_error(self.store.uri(key))
 
         for_each(fetch_file, names)

@@ -9,6 +9,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import Record
 from tunelet_api.stored import FORMAT_VERSION, Files, StoredFile
 from tunelet_sidecar.output.checksums import Checksums
+from tunelet_sidecar.storage.store import sha256_of
 from tunelet_sidecar.storage.transfer import NO_HOOKS, UploadHooks, read_parts
 
 R = TypeVar("R", bound=Record)
@@ -41,6 +42,8 @@ def decode(content: bytes, record_type: type[R], uri: str) -> R | None:
 
 def describe_file(path: Path, hooks: UploadHooks = NO_HOOKS) -> StoredFile:
     """Returns a local file's size and checksums."""
+    if hooks is NO_HOOKS and path.suffix != ".distcp":  # It needs no parts, each of which would be allocated anew.
+        return StoredFile(size=path.stat().st_size, sha256=sha256_of(path))
     checksums = Checksums(path.name, path.stat().st_size)
     for part in read_parts(path, hooks):
         checksums.update(part)

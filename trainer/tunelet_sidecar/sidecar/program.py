@@ -22,6 +22,7 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.prune import kept_steps
+from tunelet_sidecar.sidecar.handover import poll_handover, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.range_server import serve_ranges
 from tunelet_sidecar.sidecar.reporter import StorageReporter
@@ -32,6 +33,7 @@ from tunelet_sidecar.storage.transfer import AbandonedError
 from tunelet_sidecar.tracking.session import Tracking
 
 _POLL_SECONDS = 0.1
+_HANDOVER_POLL_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 10
 # For how many seconds an error is retried before it ends the attempt. Any other error ends it at once.
 _RETRY_SECONDS: dict[str, float] = {
@@ -70,7 +72,7 @@ class Sidecar:
 
     def run(self) -> None:
         """Returns once `stop` is set and the outbox is uploaded, or an upload has failed for good."""
-        for loop in (self._publish_loop, self._lag_loop):
+        for loop in (self._publish_loop, self._handover_loop, self._lag_loop):
             threading.Thread(target=loop, daemon=True).start()
         tracking = Tracking(self._work, self._output)
         self._upload_loop()
@@ -195,11 +197,24 @@ class Sidecar:
             if self._stop.wait(_POLL_SECONDS):
                 return
 
+    def _handover_loop(self) -> None:
+        """Runs in its own thread, so that the GPUs do not wait for the export of an earlier checkpoint."""
+        if self._work.placement.export_pod == "never":
+            return
+        while not self._stop.wait(_HANDOVER_POLL_SECONDS) and not self._work.is_finished():
+            if self._work.is_trained() and not self._retry(self._hand_over):
+                return
+
+    def _hand_over(self) -> None:
+        export = poll_handover(self._work, self._output)
+        if export:
+            self._reporter.update(export=export, checkpoint=self._output.checkpoint(self._work.staged.total_steps))
+
     def _publish_loop(self) -> None:
         """Polls the store, because other pods commit checkpoints too: often after an upload and at the end."""
         self._await_training()
         pause = _POLL_SECONDS
-        while self._retry(self._sync_with_store) and not self._work.is_published():
+        while self._retry(self._sync_with_store) and not self._work.is_finished():
             max_pause = 1 if self._work.is_trained() else 60
             has_uploaded = self._uploaded.wait(pause)
             pause = _POLL_SECONDS if has_uploaded else min(pause * 1.5, max_pause)
@@ -213,6 +228,8 @@ class Sidecar:
             if complete:
                 self._reporter.update(checkpoint=self._output.checkpoint(complete[-1]))
             if self._publisher is None or self._is_stopping():
+                break
+            if self._work.staged.total_steps in complete and uses_export_pod(self._work, self._work.staged):
                 break
             try:
                 if not self._publisher.advance(checkpoints):
@@ -267,7 +284,7 @@ def main() -> None:
     set_up_libraries(bitsandbytes=merges_quantized(work.job.spec))
     if work.placement.pod_ip:
         serve_status(work, work.placement.pod_ip, STATUS_PORT)
-    if work.is_published():
+    if work.is_finished():
         # The sidecar may have restarted after publishing, but before it ended the trackers' runs.
         tracking = Tracking(work, _open_output(work))
         stop.wait()

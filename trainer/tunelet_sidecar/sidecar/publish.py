@@ -1,11 +1,14 @@
-"""The publisher in pod 0: prunes, and turns stored checkpoints into exports, output formats and `final/`."""
+"""The publisher: prunes, and turns stored checkpoints into exports, output formats and `final/`.
+
+It runs in pod 0's sidecar, and in the export pod.
+"""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ruamel.yaml import YAML
 
@@ -18,6 +21,7 @@ from tunelet_api.stored import (
     METRICS,
     RECEIPTS,
     TRAINED_ON,
+    Manifest,
     StepMetrics,
     TrainedOn,
     best_of,
@@ -27,6 +31,7 @@ from tunelet_api.stored import (
 from tunelet_pod.process import deferring_gc, failure_of, log
 from tunelet_pod.workdir import Staged, WorkDir, read
 from tunelet_sidecar.export.card import PLOT, model_card
+from tunelet_sidecar.export.checkpoint_files import background_checks, fetch_checkpoint
 from tunelet_sidecar.export.format import FinalExport, Format, wanted_formats
 from tunelet_sidecar.export.plot import loss_plot
 from tunelet_sidecar.output import lock, prepared
@@ -62,6 +67,17 @@ def _restart_if_damaged(output: Output, gang: str) -> Iterator[None]:
         raise JobError(Reason.CHECKPOINT_DAMAGED, str(error)) from None
 
 
+class Task(NamedTuple):
+    """A conversion or an upload that is under way."""
+
+    step: int
+    name: str
+    """The name in the output of the folder that is being made."""
+    folder: Path
+    """The local folder that is being filled or uploaded."""
+    is_upload: bool
+
+
 class Publisher:
     """Decides what to do next from the store's listing alone, so a restarted publisher continues where one stopped."""
 
@@ -74,6 +90,8 @@ class Publisher:
         self._destination: Destination = OutputDestination(output, self._spec, self._staged.provenance, self._guard)
         self.failed_exports: dict[int, str] = {}
         """A notice for each step whose export was skipped."""
+        self.task: Task | None = None
+        """What it has last begun, for another thread to report on."""
         # What the scratch folder holds, so that a retried upload converts nothing again.
         self._exported_step: int | None = None
         self._final_export: FinalExport | None = None
@@ -106,8 +124,19 @@ class Publisher:
             self._final_export = source
         for output_format in wanted_formats(self._spec):
             if not self._destination.has(output_format.name, step):
+                self.task = Task(step, output_format.name, source.scratch / output_format.name, is_upload=False)
                 self._push(source.converted(output_format), output_format.name, step, metrics, output_format)
         source.delete_converted()
+
+    def add_formats(self, final: Manifest) -> None:
+        """Publishes the formats that a finished job lacks, from its `final/`, which is not changed."""
+        export = self._work.scratch / FINAL
+        self._output.fetch(FINAL, final, final.files, export)
+        self.publish_formats(export, final.step, (export / METRICS).read_bytes())
+
+    def clean_up(self) -> None:
+        """Deletes what only an unfinished job needs."""
+        self._output.delete_leftovers(self._guard)
 
     def _prune(self, folders: list[str]) -> None:
         for folder in folders:
@@ -119,7 +148,7 @@ class Publisher:
     def _publish_export(self, step: int) -> None:
         folder = step_folder(EXPORTS, step)
         try:
-            self._push(self._export(step), folder, step, self._fetch_metrics(step))
+            self._push(self._export(step, folder), folder, step, self._fetch_metrics(step))
         except AbandonedError:
             raise
         except Exception as error:
@@ -142,12 +171,12 @@ class Publisher:
             metrics = self._fetch_metrics(last_step)
         # A restart trains the last step again, but cannot bring an earlier best step back.
         with _restart_if_damaged(self._output, self._work.placement.gang) if step == last_step else nullcontext():
-            export = self._export(step)
+            export = self._export(step, FINAL)
         self.publish_formats(export, step, metrics)
         self._output.abort_uploads(self._guard)
         prepared.delete(self._output, self._guard)
         self._push(export, FINAL, step, metrics)  # Last, because the pods exit once it is complete.
-        self._output.delete_leftovers(self._guard)
+        self.clean_up()
         if step != last_step:
             log.info("It is step %d, which had the lowest evalLoss", step)
 
@@ -173,19 +202,23 @@ class Publisher:
         staged = self._staged
         return Exporter(self._spec, staged.model_dir, self._work.tokenizer, staged.stop_tokens, staged.prefix_width)
 
-    def _export(self, step: int) -> Path:
-        """Returns a local folder with the step's export, converting its checkpoint unless that was the last done."""
-        with deferring_gc():
-            from tunelet_sidecar.export.exporter import fetch_checkpoint
+    def _export(self, step: int, name: str) -> Path:
+        """Returns a local folder with the step's export, converting its checkpoint unless that was the last done.
 
+        `name` is the folder of the output that it is for.
+        """
+        with deferring_gc():
+            exporter = self._exporter
         target = self._work.scratch / "export"
         download = self._work.scratch / "checkpoint"
         if self._exported_step != step:
             self._exported_step = None
             shutil.rmtree(target, ignore_errors=True)
             shutil.rmtree(download, ignore_errors=True)
-            checkpoint = fetch_checkpoint(self._output, step_folder(CHECKPOINTS, step), download)
-            self._exporter.export(checkpoint, target)
+            self.task = Task(step, name, target, is_upload=False)
+            with background_checks() as start_check:
+                checkpoint = fetch_checkpoint(self._output, step_folder(CHECKPOINTS, step), download, start_check)
+                exporter.export(checkpoint, target)
             shutil.rmtree(download, ignore_errors=True)
             self._exported_step = step
         return target
@@ -200,5 +233,6 @@ class Publisher:
         card = model_card(job, self._staged, step, output_format, dtype)
         (source / "README.md").write_text(card, encoding="utf-8")
         YAML().dump(job.for_record(), source / JOB_FILE)
+        self.task = Task(step, name, source, is_upload=True)
         uri = self._destination.push(source, name, step)
         log.info("Published %s", uri)

@@ -1,7 +1,7 @@
 """Handles a job whose result is in the output already, so that applying a job again trains nothing."""
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.report import Progress, Report
+from tunelet_api.report import Export, Progress, Report
 from tunelet_api.spec import Spec
 from tunelet_api.stored import FINAL, METRICS, Manifest, Provenance, parse_metrics
 from tunelet_pod.process import log
@@ -9,6 +9,7 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.output import format_folders, lock
 from tunelet_sidecar.output.folders import Output
+from tunelet_sidecar.sidecar.handover import hand_over, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.stage import ownership
 from tunelet_sidecar.stage.inputs import Inputs
@@ -38,35 +39,51 @@ def find_result(
     return None
 
 
-def complete_result(work: WorkDir, output: Output, inputs: Inputs, final: Manifest, found: lock.OutputState) -> None:
-    """On pod 0, validates the result against the base model, and adds the output formats that it lacks."""
-    wanted = [output_format.name for output_format in wanted_formats(work.job.spec)]
-    missing = [name for name in wanted if not format_folders.is_published(output, name, final.step, final.provenance)]
+def missing_formats(output: Output, final: Manifest, spec: Spec) -> list[str]:
+    """Returns the names of the output formats that the job wants, and that were not published with `final/`."""
+    wanted = [output_format.name for output_format in wanted_formats(spec)]
+    return [name for name in wanted if not format_folders.is_published(output, name, final.step, final.provenance)]
+
+
+def complete_result(
+    work: WorkDir, output: Output, inputs: Inputs, final: Manifest, found: lock.OutputState
+) -> Export | None:
+    """On pod 0, validates the result against the base model, and adds the output formats that it lacks.
+
+    If they are for an export pod to add, it returns what that pod needs.
+    """
+    missing = missing_formats(output, final, work.job.spec)
     for folder in missing:
         ownership.refuse_format_folder_in_use(output, found, folder, work.job.spec)
+    export = None
     if missing:
-        _add_formats(work, output, inputs, final, found)
+        export = _add_formats(work, output, inputs, final, found)
     else:
         check_model_of_result(work, output, final)
     log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))
+    return export
 
 
-def _add_formats(work: WorkDir, output: Output, inputs: Inputs, final: Manifest, found: lock.OutputState) -> None:
-    """Publishes the formats that were asked for after the job had finished. `final/` is not changed."""
+def _add_formats(
+    work: WorkDir, output: Output, inputs: Inputs, final: Manifest, found: lock.OutputState
+) -> Export | None:
+    """Publishes the formats that were asked for after the job had finished, or leaves them to an export pod."""
     staged, _ = prepare_run(work, inputs, final.provenance)
     # The new folders must name the data that `final/` was trained on, even if it is tokenized differently today.
     staged.provenance.data_digest = final.provenance.data_digest
-    export = work.scratch / FINAL
-    output.fetch(FINAL, final, final.files, export)
     ownership.record_missing_intents(output, found, staged.total_steps, staged.total_steps)
     lock.acquire(output, lock.for_attempt(work, final.provenance, work.placement.gang, staged.total_steps), found)
-    Publisher(work, output, staged).publish_formats(export, final.step, (export / METRICS).read_bytes())
+    if uses_export_pod(work, staged):
+        return hand_over(work, output, staged)
+    Publisher(work, output, staged).add_formats(final)
+    return None
 
 
-def result_report(output: Output, final: Manifest) -> Report:
-    """Returns the status of a job that has finished before."""
+def result_report(output: Output, final: Manifest, export: Export | None = None) -> Report:
+    """Returns the status of a job that has finished before. While it needs `export`, it has no artifact."""
     metrics = output.store.read(f"{FINAL}/{METRICS}")
     history = parse_metrics(metrics.content) if metrics else []
     # With `keepBest`, the result may be of an earlier step than the last.
     progress = Progress.after(history, history[-1].step) if history else Progress.at(final.step, final.step, None)
-    return Report(progress=progress, resumed_from_step=progress.step, artifact=output.artifact())
+    artifact = None if export else output.artifact()
+    return Report(progress=progress, resumed_from_step=progress.step, artifact=artifact, export=export)

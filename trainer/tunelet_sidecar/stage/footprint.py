@@ -6,18 +6,17 @@
 import math
 from dataclasses import dataclass
 
-from tunelet_api.placement import Placement
+from tunelet_api.placement import ExportPodChoice, Placement
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ModelSize
 from tunelet_pod.space import Space, gibibytes, quantity_for
-from tunelet_sidecar.export.format import wanted_formats
+from tunelet_sidecar.export.sizing import export_bytes, export_size, needs_export_pod
 
 TRANSFER_RATE = 0.5e9
 """The bytes per second that a pod is assumed to move to or from the object store."""
 WRITE_RATE = 1e9
 """The bytes per second that a pod is assumed to write to its disk."""
-SIDECAR_BYTES = 2 * 2**30
 
 # A float32 weight and Adam's two moments.
 _CHECKPOINT_BYTES_PER_PARAMETER = 12
@@ -35,8 +34,8 @@ class Footprint:
     model: ModelSize
     data: int
     """The downloaded inputs, and the tokenized examples."""
-    export_pod: str
-    """When the final export leaves the training pods: `auto`, `always` or `never`."""
+    export_pod: ExportPodChoice
+    """When the final export leaves the training pods."""
 
     @property
     def checkpoint(self) -> int:
@@ -54,20 +53,15 @@ class Footprint:
         return (_CHECKPOINTS_ON_DISK + bool(self.spec.evaluation.keep_best)) * self.checkpoint_share
 
     @property
-    def _export(self) -> int:
-        return self.model.exported_bytes if self.spec.method == "full" else 4 * self.model.trained_parameters
-
-    @property
     def final_export_on_disk(self) -> int:
         """What pod 0 converts at the end. It is nothing if an export pod does that."""
-        size = self._export + len(wanted_formats(self.spec)) * self.model.exported_bytes
-        has_export_pod = self.export_pod == "always" or (self.export_pod == "auto" and size > SIDECAR_BYTES)
-        return 0 if has_export_pod else size
+        size = export_size(self.spec, self.model)
+        return 0 if needs_export_pod(self.export_pod, size) else size.converted_bytes
 
     @property
     def exports_on_disk(self) -> int:
         """The most that pod 0 converts at a time."""
-        periodic = self._export if self.spec.checkpoint.export == "every" else 0
+        periodic = export_bytes(self.spec, self.model) if self.spec.checkpoint.export == "every" else 0
         return max(periodic, self.final_export_on_disk)
 
     @property

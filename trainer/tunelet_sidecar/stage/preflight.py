@@ -13,7 +13,7 @@ from tunelet_api.report import DataCounts
 from tunelet_api.stored import ModelSize
 from tunelet_data.token_store import open_examples
 from tunelet_model import dequantization, gpus
-from tunelet_model.base import trainable_meta_model
+from tunelet_model.base import layers_of, trainable_meta_model
 from tunelet_model.moe import fused_experts
 from tunelet_model.train_model import TrainModel
 from tunelet_pod.process import log
@@ -67,10 +67,14 @@ def size_of(model: TrainModel, model_dir: Path, node: Node) -> ModelSize:
         bits = 32 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 16
     dtype = model.spec.model.dtype
     is_float32 = dtype == "float32" or (dtype == "auto" and not (node.device == "cuda" and node.has_bfloat16))
+    itemsize = 4 if is_float32 else 2
+    layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers_of(model).values()]
+    largest_layer = max([*layers, *(parameter.numel() for parameter in model.parameters())])
     return ModelSize(
         trained_parameters=trained,
         stored_bytes=parameters * bits // 8,
-        exported_bytes=parameters * (4 if is_float32 else 2),
+        exported_bytes=parameters * itemsize,
+        largest_layer_bytes=largest_layer * itemsize,
     )
 
 

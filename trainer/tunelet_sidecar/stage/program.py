@@ -57,9 +57,8 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
 
     final = finished.find_result(output, found, resumed_run, spec, is_leader)
     if final:
-        if is_leader:
-            finished.complete_result(work, output, inputs, final, found)
-        return finished.result_report(output, final)
+        export = finished.complete_result(work, output, inputs, final, found) if is_leader else None
+        return finished.result_report(output, final, export)
 
     if is_leader:
         ownership.refuse_conflicts(output, found, spec, resumes=resumed_run is not None)
@@ -141,7 +140,7 @@ def _limit_imports(work: WorkDir, runs_preflight: bool, owns_process: bool) -> N
 def _check_footprint(work: WorkDir, preflight: Preflight) -> list[str]:
     """Refuses a pod whose disk is too small. Returns notices about the disk and the grace period."""
     space = Space.of(work.placement)
-    footprint = Footprint(work.job.spec, preflight.size, space.used, "never")
+    footprint = Footprint(work.job.spec, preflight.size, space.used, work.placement.export_pod)
     return [*footprint.check_disk(work.placement, space), *footprint.eviction_notices()]
 
 

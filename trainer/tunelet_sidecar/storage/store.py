@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tunelet_sidecar.storage.remote import RemoteFile
-from tunelet_sidecar.storage.transfer import NO_HOOKS, UploadHooks
+from tunelet_sidecar.storage.transfer import NO_HOOKS, PART_BYTES, UploadHooks
 
 
 class Versioned(NamedTuple):
@@ -18,8 +18,13 @@ class Versioned(NamedTuple):
 
 def sha256_of(path: Path) -> str:
     """Returns the SHA-256 of a local file, in hex."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        # `hashlib.file_digest` reads 256 KiB at a time, and beside a busy thread waits for the GIL after each.
+        buffer = memoryview(bytearray(min(path.stat().st_size + 1, PART_BYTES)))
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
 
 
 def temporary_name(folder: str, unique: str | None = None) -> str:

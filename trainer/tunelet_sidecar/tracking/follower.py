@@ -72,7 +72,7 @@ class Follower:
         failure = self._work.first_failure()
         if failure and failure.reason == Reason.OUTPUT_TAKEN_OVER:  # The run belongs to another gang.
             return
-        if self._work.is_published():
+        if self._work.is_finished():
             status = RunStatus.FINISHED
         elif failure:
             status = RunStatus.FAILED

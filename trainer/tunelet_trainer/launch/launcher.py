@@ -74,19 +74,19 @@ def _await_last_upload(work: WorkDir) -> Failure:
 
 
 def _await_result(work: WorkDir, stop: threading.Event) -> None:
-    """Waits until the sidecar has published `final/` or has failed, or the pod is stopped."""
-    while not (work.is_published() or work.has_failed() or stop.is_set()):
+    """Waits until the sidecar has finished or failed, or the pod is stopped."""
+    while not (work.is_finished() or work.has_failed() or stop.is_set()):
         stop.wait(_POLL_SECONDS)
 
 
 def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
-    """Trains and waits for the result. Returns None once that is published, else the cause of the failure."""
+    """Trains and waits for the sidecar. Returns None once the pod has finished, else the cause of the failure."""
     work.reserve_failure()
     code = 0 if work.is_trained() else _train(work, stop)
     nccl.repeat_warnings(sorted(work.nccl_logs.glob("*.log")))
     if code == 0 and work.is_trained():
         _await_result(work, stop)
-    if work.is_published():
+    if work.is_finished():
         return None
     failure = work.first_failure()
     if failure:

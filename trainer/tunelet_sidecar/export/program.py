@@ -1,0 +1,130 @@
+"""The export pod's program, which publishes a job's result after its training pods have ended.
+
+It starts from the output and the base model alone, and the publisher continues from whatever is stored. So the pod may
+be killed at any moment.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import STATUS_PORT, Failure
+from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, Claim, ModelSize, step_folder
+from tunelet_pod.environment import merges_quantized, set_up_libraries, use_huge_pages
+from tunelet_pod.process import deferring_gc, failure_of, finish, log, start_logging
+from tunelet_pod.signals import on_stop
+from tunelet_pod.workdir import WorkDir
+from tunelet_sidecar.export.progress import export_progress
+from tunelet_sidecar.output import lock
+from tunelet_sidecar.output.folders import Output
+from tunelet_sidecar.sidecar.publish import Publisher
+from tunelet_sidecar.sidecar.reporter import StorageReporter
+from tunelet_sidecar.sidecar.server import serve_status
+from tunelet_sidecar.stage.finished import missing_formats
+from tunelet_sidecar.stage.prepare import restore_run
+from tunelet_sidecar.storage import open_store
+
+_REPORT_SECONDS = 2
+# These errors are retried for a while within the pod, which keeps what it has converted.
+_PASSING = (Reason.STORAGE_UNAVAILABLE, Reason.CREDENTIALS_UNAVAILABLE, Reason.HUB_UNAVAILABLE)
+_RETRIES = 60
+_MAX_BACKOFF_SECONDS = 10
+
+
+def _take_lock(work: WorkDir, output: Output) -> Claim:
+    """Takes the output lock from this job's earlier pods, which shuts out one that is still alive on a lost node."""
+    placement = work.placement
+    found = lock.read_state(output)
+    held = found.lock
+    if held is None:
+        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"Someone has removed {CLAIM} from {output.store.uri()}")
+    if held.owner != placement.owner or held.attempt > placement.attempt or held.export is None:
+        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"The job {held.job} has taken over {output.store.uri()}")
+    ours = held.model_copy(update={"attempt": placement.attempt, "gang": placement.gang})
+    lock.acquire(output, ours, found)
+    return ours
+
+
+class ExportPod:
+    """Publishes all that the training pods have left, and reports on it."""
+
+    def __init__(self, work: WorkDir) -> None:
+        self._work = work
+        self._spec = work.job.spec
+        self._output = Output(open_store(self._spec.output.uri, self._spec.storage))
+        self._reporter = StorageReporter(work)
+        self._publisher: Publisher | None = None
+        self._model_size: ModelSize | None = None
+
+    def run(self) -> None:
+        """Returns once `final/` and every output format are complete. Raises `JobError` if they cannot be."""
+        threading.Thread(target=self._report_loop, daemon=True).start()
+        for retry in range(_RETRIES + 1):
+            try:
+                self._publish()
+                break
+            except JobError as error:
+                if error.reason not in _PASSING or retry == _RETRIES:
+                    raise
+                log.warning("%s; trying again", error)
+                self._reporter.set_error("export", Failure.of(error))
+                time.sleep(min(2**retry, _MAX_BACKOFF_SECONDS))
+                self._reporter.set_error("export", None)
+
+    def _prepare(self) -> Publisher:
+        """Takes the lock, and fetches the tokenizer and the base model."""
+        work = self._work
+        held = _take_lock(work, self._output)
+        assert held.preflight, "the handover has stored it"
+        self._model_size = held.preflight.size
+        source = FINAL if self._output.manifest(FINAL) else step_folder(CHECKPOINTS, held.resume_step)
+        if self._output.manifest(source) is None:
+            raise JobError(Reason.CHECKPOINT_DAMAGED, f"{self._output.store.uri(source)} is no longer complete")
+        with deferring_gc():
+            staged = restore_run(work, self._output, held.provenance)
+        staged.total_steps = held.resume_step
+        return Publisher(work, self._output, staged)
+
+    def _publish(self) -> None:
+        output = self._output
+        if self._publisher is None:
+            self._publisher = self._prepare()
+        publisher = self._publisher
+        while publisher.advance(output.steps(CHECKPOINTS)):
+            for notice in publisher.failed_exports.values():
+                self._reporter.set_notice(notice)
+        final = output.manifest(FINAL)
+        if final is None:
+            raise JobError(Reason.CHECKPOINT_DAMAGED, f"The last checkpoint in {output.store.uri()} has been removed")
+        if missing_formats(output, final, self._spec):
+            publisher.add_formats(final)
+        publisher.clean_up()  # A pod that was killed just after it had published final/ has not.
+        lock.check_held(output, self._work.placement.gang)  # Otherwise final/ might be another job's.
+        self._reporter.update(artifact=output.artifact())
+
+    def _report_loop(self) -> None:
+        while True:
+            time.sleep(_REPORT_SECONDS)
+            if self._publisher and self._model_size:
+                with suppress(JobError, OSError):  # The publisher meets the same error, and reports it.
+                    progress = export_progress(self._publisher.task, self._spec, self._model_size, self._output)
+                    self._reporter.update(export=progress)
+
+
+def main() -> None:
+    """Runs the `export` container, and exits with its termination message written."""
+    work = WorkDir.from_environment()
+    start_logging("export")
+    on_stop(lambda: finish(work, Failure.because(Reason.INTERRUPTED, "Stopped while exporting")))
+    try:
+        os.environ.setdefault("OMP_NUM_THREADS", str(work.placement.cpus))
+        use_huge_pages()
+        set_up_libraries(bitsandbytes=merges_quantized(work.job.spec))
+        if work.placement.pod_ip:
+            serve_status(work, work.placement.pod_ip, STATUS_PORT)
+        ExportPod(work).run()
+    except Exception as error:
+        finish(work, failure_of(error, "the export"))
+    finish(work, None)

@@ -1,0 +1,37 @@
+"""Measures how far the export pod's publisher is, from the sizes of the files that it has written or uploaded."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from tunelet_api.report import Export
+from tunelet_api.spec import Spec
+from tunelet_api.stored import ModelSize
+from tunelet_sidecar.export.format import all_formats
+from tunelet_sidecar.export.sizing import export_bytes, export_size
+from tunelet_sidecar.output.reader import OutputReader
+from tunelet_sidecar.sidecar.publish import Task
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # A shard has been renamed.
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def export_progress(task: Task | None, spec: Spec, model: ModelSize, output: OutputReader) -> Export:
+    """Returns `status.export`. An upload advances by whole files."""
+    export = Export.of(export_size(spec, model))
+    if task is None:
+        return export
+    if task.is_upload:
+        export.task = f"Uploading and verifying {task.name}/"
+        export.total_bytes = _bytes_in(task.folder)
+        done = sum(output.store.sizes(task.name).values())
+    else:
+        export.task = f"Converting step {task.step} to {task.name}/"
+        export.total_bytes = model.exported_bytes if task.name in all_formats() else export_bytes(spec, model)
+        done = _bytes_in(task.folder)
+    export.done_bytes = min(done, export.total_bytes)
+    return export

@@ -1,0 +1,45 @@
+"""Leaves a large final export to the export pod, so that the training pods can end and free their GPUs.
+
+Pod 0 decides, once the last checkpoint is stored, and writes that into the output lock. The other pods read it there.
+"""
+
+from tunelet_api.reasons import JobError, Reason
+from tunelet_api.report import Export
+from tunelet_api.stored import CHECKPOINTS, CLAIM, Claim, step_folder
+from tunelet_pod.process import log
+from tunelet_pod.workdir import Staged, WorkDir
+from tunelet_sidecar.export.sizing import export_size, needs_export_pod
+from tunelet_sidecar.output import lock
+from tunelet_sidecar.output.folders import Output
+
+
+def uses_export_pod(work: WorkDir, staged: Staged) -> bool:
+    """On pod 0, returns whether the job's result is for an export pod to publish."""
+    if staged.preflight is None:
+        return False
+    return needs_export_pod(work.placement.export_pod, export_size(work.job.spec, staged.preflight.size))
+
+
+def hand_over(work: WorkDir, output: Output, staged: Staged) -> Export:
+    """On pod 0, writes into the output lock what the export pod starts from. Returns what to report."""
+    assert staged.preflight, "`uses_export_pod` requires it"
+    size = export_size(work.job.spec, staged.preflight.size)
+    found = lock.read_state(output)
+    if found.lock is None or found.lock.gang != work.placement.gang:
+        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"Another job has taken over {output.store.uri()}")
+    changes = {"export": size, "resume_step": staged.total_steps, "preflight": staged.preflight}
+    lock.acquire(output, found.lock.model_copy(update=changes), found)
+    log.info("The result is left to a pod without GPUs, which converts %.2f GB", size.converted_bytes / 1e9)
+    return Export.of(size)
+
+
+def poll_handover(work: WorkDir, output: Output) -> Export | None:
+    """Returns what to report if the gang has handed over. Pod 0 does so as soon as the last checkpoint is stored."""
+    staged = work.staged
+    if work.placement.node == 0:
+        is_due = uses_export_pod(work, staged) and output.manifest(step_folder(CHECKPOINTS, staged.total_steps))
+        return hand_over(work, output, staged) if is_due else None
+    held = output.read(CLAIM, Claim)
+    if held and held.gang == work.placement.gang and held.export:
+        return Export.of(held.export)
+    return None
