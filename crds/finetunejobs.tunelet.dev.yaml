@@ -63,7 +63,7 @@ spec:
                 description: The base model.
                 properties:
                   uri:
-                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix`, `pvc://claim/path` or a directory. Immutable.'
+                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or a directory. Immutable.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -155,12 +155,12 @@ spec:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
-                  message: uri must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                  message: uri must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: "!has(self.cache) || (!self.cache.contains('://') || self.cache.startsWith('pvc://')) && (!self.cache.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.cache.startsWith('s3://arn:'))"
                   message: cache must be pvc:// or a path, and hold no credentials
-                - rule: "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://')"
-                  message: cache applies only to an hf:// or s3:// model; any other is read in place
+                - rule: "!has(self.cache) || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://')"
+                  message: cache applies only to a model on the Hub or in a bucket; any other is read in place
                 - rule: self.revision == 'main' || self.uri.startsWith('hf://')
                   message: revision applies only to an hf:// model
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
@@ -323,8 +323,8 @@ spec:
                 type: object
                 default: {}
                 x-kubernetes-validations:
-                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
-                  message: initFrom must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('gs://') || self.initFrom.startsWith('az://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
+                  message: initFrom must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: 'has(self.rank) ? has(oldSelf.rank) && self.rank == oldSelf.rank : !has(oldSelf.rank)'
                   message: 'lora.rank is immutable: delete the job and apply it again, or apply one with another name'
                 - rule: 'has(self.alpha) ? has(oldSelf.alpha) && self.alpha == oldSelf.alpha : !has(oldSelf.alpha)'
@@ -375,18 +375,18 @@ spec:
                 - embeddings
                 type: object
                 x-kubernetes-validations:
-                - rule: "!has(self.embeddings) || (!self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://') || self.embeddings.startsWith('pvc://')) && (!self.embeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.embeddings.startsWith('s3://arn:'))"
-                  message: embeddings must be hf://, s3://, pvc:// or a path, and hold no credentials
-                - rule: "!has(self.validationEmbeddings) || (!self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://') || self.validationEmbeddings.startsWith('pvc://')) && (!self.validationEmbeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.validationEmbeddings.startsWith('s3://arn:'))"
-                  message: validationEmbeddings must be hf://, s3://, pvc:// or a path, and hold no credentials
-                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
-                  message: initFrom must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.embeddings) || (!self.embeddings.contains('://') || self.embeddings.startsWith('hf://') || self.embeddings.startsWith('s3://') || self.embeddings.startsWith('gs://') || self.embeddings.startsWith('az://') || self.embeddings.startsWith('pvc://')) && (!self.embeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.embeddings.startsWith('s3://arn:'))"
+                  message: embeddings must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.validationEmbeddings) || (!self.validationEmbeddings.contains('://') || self.validationEmbeddings.startsWith('hf://') || self.validationEmbeddings.startsWith('s3://') || self.validationEmbeddings.startsWith('gs://') || self.validationEmbeddings.startsWith('az://') || self.validationEmbeddings.startsWith('pvc://')) && (!self.validationEmbeddings.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.validationEmbeddings.startsWith('s3://arn:'))"
+                  message: validationEmbeddings must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('gs://') || self.initFrom.startsWith('az://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
+                  message: initFrom must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
               data:
                 description: The examples, and how they are tokenized.
                 properties:
                   train:
                     default: []
-                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key`, `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable."
+                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key` (or `gs://`, `az://`), `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable."
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -475,8 +475,8 @@ spec:
                       - uri
                       type: object
                       x-kubernetes-validations:
-                      - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
-                        message: uri must be hf://, s3://, pvc:// or a path, and hold no credentials
+                      - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('hf://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                        message: uri must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                     maxItems: 64
                     minItems: 1
                     type: array
@@ -605,10 +605,10 @@ spec:
                 x-kubernetes-validations:
                 - rule: (size(self.train) > 0) != has(self.sources)
                   message: set exactly one of train, sources
-                - rule: self.train.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
-                  message: each of train must be hf://, s3://, pvc:// or a path, and hold no credentials
-                - rule: self.validation.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
-                  message: each of validation must be hf://, s3://, pvc:// or a path, and hold no credentials
+                - rule: self.train.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('gs://') || uri.startsWith('az://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
+                  message: each of train must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: self.validation.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('gs://') || uri.startsWith('az://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
+                  message: each of validation must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: size(self.validation) == 0 || !has(self.validationFraction)
                   message: set at most one of validation, validationFraction
                 - rule: self.format != 'messages' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))
@@ -842,8 +842,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '[has(self.everySeconds), has(self.everySteps), has(self.perEpoch)].filter(set, set).size() <= 1'
                   message: set at most one of everySeconds, everySteps, perEpoch
-                - rule: "!has(self.resumeFrom) || (!self.resumeFrom.contains('://') || self.resumeFrom.startsWith('s3://') || self.resumeFrom.startsWith('pvc://')) && (!self.resumeFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.resumeFrom.startsWith('s3://arn:'))"
-                  message: resumeFrom must be s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.resumeFrom) || (!self.resumeFrom.contains('://') || self.resumeFrom.startsWith('s3://') || self.resumeFrom.startsWith('gs://') || self.resumeFrom.startsWith('az://') || self.resumeFrom.startsWith('pvc://')) && (!self.resumeFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.resumeFrom.startsWith('s3://arn:'))"
+                  message: resumeFrom must be s3://, gs://, az://, pvc:// or a path, and hold no credentials
               parallel:
                 description: 'The layout: nodes and the parallelism strategy. It changes the speed, not the result.'
                 properties:
@@ -915,7 +915,7 @@ spec:
                 description: Where the results go.
                 properties:
                   uri:
-                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix`, `pvc://claim/path` or, with `tunelet run`, a directory. Immutable.'
+                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or, with `tunelet run`, a directory. Immutable.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -931,31 +931,36 @@ spec:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
-                  message: uri must be s3://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
+                  message: uri must be s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
                   message: 'output.uri is immutable: delete the job and apply it again, or apply one with another name'
               storage:
-                description: How `s3://` is reached.
+                description: How `s3://`, `gs://` and `az://` are reached.
                 properties:
                   endpoint:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: 'URL of an S3-compatible object store, without credentials. Default: AWS.'
+                    description: "URL of the object store, such as an S3-compatible one, without credentials. Default: the cloud's own."
                   region:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Region of the buckets.
+                    description: Region of the S3 buckets.
                   secretName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`; the trainer container never sees it. Without it, and with `tunelet run`, boto3 finds the credentials.
+                    description: 'Secret with the credentials, as variables: `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, `GOOGLE_SERVICE_ACCOUNT_KEY`, or `AZURE_STORAGE_ACCOUNT_KEY`. The trainer container never sees it. Without it, and with `tunelet run`, they come from the environment or from workload identity.'
+                  azureAccount:
+                    maxLength: 24
+                    pattern: ^[a-z0-9]{3,24}$
+                    type: string
+                    description: 'The storage account that holds the containers of `az://` URIs. Default: `AZURE_STORAGE_ACCOUNT_NAME`.'
                   pathStyle:
                     type: boolean
-                    description: "Put the bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."
+                    description: "Put an S3 bucket in the URL's path instead of its host name. Default: true when `endpoint` is set."
                   caBundle:
                     maxLength: 65536
                     minLength: 1
@@ -1002,6 +1007,26 @@ spec:
                 description: '`metadata` and `spec` to merge over the pods, lists by name. The containers are `stage`, `sidecar` and `trainer`; the work directory is the volume `work`.'
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              exportPod:
+                description: The pod without GPUs that converts a large result, so that the GPUs are freed when training ends.
+                properties:
+                  when:
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                    description: '`auto` uses the pod for more than 2 GiB to convert. With `never`, pod 0 converts while all pods keep their GPUs. `tunelet run` takes `auto` for `never`. Default: `auto`.'
+                  queue:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: "The Kueue LocalQueue for the pod. Default: the job's."
+                  template:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: '`metadata` and `spec` to merge over the pod, lists by name. Its container is `export`. It already has what `podTemplate` gives to `stage` and `sidecar`, apart from resources and the choice of nodes.'
+                type: object
               run:
                 description: Stopping and restarting.
                 properties:
@@ -1067,6 +1092,8 @@ spec:
               message: objective.type dpo, ipo, simpo, orpo has no columns.completion; name chosen and rejected
             - rule: '!(has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]) || !((has(self.data.columns.text)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.text))))'
               message: objective.type dpo, ipo, simpo, orpo, kto has no columns.text; name the prompt and the answers
+            - rule: "!has(self.storage.serverSideEncryption) || self.output.uri.startsWith('s3://')"
+              message: storage.serverSideEncryption applies only to an output in s3://
             - rule: "!(has(self.model.quantization) && self.method == 'full')"
               message: 'model.quantization does not work with method: full: use method: lora, or no quantization'
             - rule: "!(has(self.model.quantization) && self.lora.bias != 'none')"
@@ -1094,31 +1121,31 @@ spec:
             - rule: "!(self.evaluation.exactMatch && self.data.lossOn == 'all')"
               message: 'evaluation.exactMatch does not work with data.lossOn: all: use data.lossOn: assistant'
             - rule: "!(self.data.lossOn == 'all' && (has(self.objective) && self.objective.type in [\"dpo\", \"ipo\", \"simpo\", \"orpo\", \"kto\"]))"
-              message: 'data.lossOn: all does not work with a preference objective: use data.lossOn: assistant'
+              message: 'data.lossOn: all does not work with objective.type other than sft: use data.lossOn: assistant'
             - rule: '!(self.evaluation.exactMatch && (has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]))'
-              message: 'evaluation.exactMatch does not work with a preference objective: use evalRewardAccuracy instead'
+              message: 'evaluation.exactMatch does not work with objective.type other than sft: use evalRewardAccuracy instead'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
-            - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')
-              message: on a cluster output.uri must be s3:// or pvc://, as a pod's own disk goes with the pod
+            - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('gs://') || self.output.uri.startsWith('az://') || self.output.uri.startsWith('pvc://')
+              message: on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod
             - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster model.uri and data.train must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster model.uri and data.train must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
-              message: on a cluster data.validation must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster data.validation must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: "!has(self.data.sources) || self.data.sources.all(source, source.uri.contains('://') || source.uri.startsWith('/'))"
-              message: on a cluster each uri of data.sources must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster each uri of data.sources must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/'))
-              message: on a cluster lora.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster lora.initFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.model) || !has(self.model.cache) || self.model.cache.contains('://') || self.model.cache.startsWith('/'))
-              message: on a cluster model.cache must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster model.cache must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.checkpoint) || !has(self.checkpoint.resumeFrom) || self.checkpoint.resumeFrom.contains('://') || self.checkpoint.resumeFrom.startsWith('/'))
-              message: on a cluster checkpoint.resumeFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster checkpoint.resumeFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.embeddings) || self.graphPrefix.embeddings.contains('://') || self.graphPrefix.embeddings.startsWith('/'))
-              message: on a cluster graphPrefix.embeddings must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.embeddings must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings) || self.graphPrefix.validationEmbeddings.contains('://') || self.graphPrefix.validationEmbeddings.startsWith('/'))
-              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
-              message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, pvc:// or, for a path in the pod, /
+              message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
               message: 'method is immutable: delete the job and apply it again, or apply one with another name'
             - rule: 'has(self.objective) ? has(oldSelf.objective) && self.objective == oldSelf.objective : !has(oldSelf.objective)'
@@ -1337,6 +1364,32 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              export:
+                description: Set once training has ended, if an export pod publishes the result. Later attempts start only that pod.
+                properties:
+                  convertedBytes:
+                    description: Size of `final/` and of the output formats, such as `merged/`, as estimated.
+                    type: integer
+                  memoryBytes:
+                    description: The memory that the export pod requests by default.
+                    type: integer
+                  diskBytes:
+                    description: The space that the export pod needs in its work directory.
+                    type: integer
+                  task:
+                    type: string
+                    description: What the pod is doing, such as `Converting step 120 to merged/`.
+                  doneBytes:
+                    type: integer
+                    description: How many bytes of that task are done.
+                  totalBytes:
+                    type: integer
+                    description: How many bytes that task has. For a conversion, it is an estimate.
+                required:
+                - convertedBytes
+                - memoryBytes
+                - diskBytes
+                type: object
               observedGeneration:
                 type: integer
                 description: Generation of the job that the operator last reconciled.
@@ -1359,7 +1412,7 @@ spec:
               lastProgressTime:
                 format: date-time
                 type: string
-                description: When the phase, the step or the checkpoint last changed.
+                description: When the phase, the step, the checkpoint or the export's progress last changed.
               activeSince:
                 format: date-time
                 type: string

@@ -29,7 +29,7 @@ def has_equal_answers(example: Example) -> bool:
     return len(answers) == 2 and np.array_equal(answers[0].ids, answers[1].ids)
 
 
-def balance_notices(desirable: float, undesirable: float, objective: Objective) -> list[str]:
+def balance_notices(desirable: int, undesirable: int, objective: Objective) -> list[str]:
     """Returns a notice if KTO's answers of one label outweigh the others. Raises if there are no others."""
     if not desirable or not undesirable:
         label = "desirable" if desirable else "undesirable"
@@ -42,6 +42,6 @@ def balance_notices(desirable: float, undesirable: float, objective: Objective) 
     lighter = "undesirableWeight" if ratio > 1 else "desirableWeight"
     balanced = settings[lighter] * max(ratio, 1 / ratio)
     return [
-        f"An epoch has {desirable:,.0f} desirable and {undesirable:,.0f} undesirable answers; "
+        f"An epoch has {desirable:,} desirable and {undesirable:,} undesirable answers; "
         f"objective.{lighter}: {balanced:.3g} would balance them"
     ]

@@ -63,8 +63,6 @@ class Preparation:
         self.notices: dict[str, None] = {}
         """An ordered set of messages for `status.notices`."""
         self.has_dialogues = False
-        self.labels: Counter[bool] = Counter()
-        """In preference tuning, how many of the examples' answers are desirable, and how many are not."""
         self._equal_pairs: Counter[str] = Counter()
         self._first_equal_pair: dict[str, str] = {}
         self._shortest_partial = math.inf
@@ -102,8 +100,6 @@ class Preparation:
             if has_equal_answers(example):
                 self._drop_equal_pair(conversation.location, is_cut=not has_equal_answers(untruncated))
                 continue
-            if example.desirable is not None:
-                self.labels.update(bool(answer.desirable) for answer in answers)
             self.counts.examples += 1
             if overlong:
                 self.counts.truncated += 1

@@ -98,6 +98,12 @@ class Examples:
         """The number of tokens in each example's longest sequence, `[examples]`."""
         return np.fromfile(self._folder / _LONGEST, dtype=np.int64)[self._indices]
 
+    def count_labels(self) -> tuple[int, int]:
+        """Returns how many answers of preference data are desirable, and how many are not. A pair has one of each."""
+        desirable = np.fromfile(self._folder / _LABELS, dtype=np.int32)
+        sequences = 1 + np.diff(self._starts.searchsorted(self._ends), prepend=0)
+        return int((desirable > 0)[self._indices].sum()), int((desirable < sequences)[self._indices].sum())
+
     def __getitem__(self, position: int) -> Example:
         index = int(self._indices[position])
         start = int(self._ends[index - 1]) if index else 0

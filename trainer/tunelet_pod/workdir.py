@@ -173,6 +173,11 @@ class WorkDir:
         """Whether the training loop has begun. Until then, a stop has nothing to save."""
         return self.training_file.exists()
 
+    def has_stepped(self) -> bool:
+        """Whether this attempt has trained a step."""
+        progress = self.report().progress
+        return progress is not None and progress.step > self.staged.resume_step
+
     def request_stop(self) -> None:
         """Asks the workers to save a checkpoint after the current step, and exit."""
         if not self.stop_requested():
@@ -194,6 +199,10 @@ class WorkDir:
     def is_published(self) -> bool:
         """Whether the job's result is complete in the output's `final/`."""
         return self.report().artifact is not None
+
+    def is_finished(self) -> bool:
+        """Whether a training pod has nothing left to do: the result is published, or left to an export pod."""
+        return self.is_published() or self.report().export is not None
 
     def report(self) -> Report:
         """Returns the pod's status: the sidecar's report, overlaid with the trainer's."""

@@ -43,6 +43,7 @@ class MicroBatcher:
         self._kernels = kernels
         self._world = world
         self._dry_step = dry_step
+        self._answers = len(longest.answers())
         self.notices: list[str] = []
         configured = train_model.spec.training.micro_batch_tokens
         self.max_tokens = configured or MICRO_BATCH_TOKENS[world.device.type]
@@ -145,8 +146,7 @@ class MicroBatcher:
         fitting = self._longest_that_fits(tokens)
         if not fitting:
             return JobError(Reason.GPU_OUT_OF_MEMORY, f"{message}, nor does a short one")
-        answers = 1 if self._train_model.spec.objective_type == "sft" else 2
-        message += f". With data.maxLength: {fitting // answers} it does"
+        message += f". With data.maxLength: {fitting // self._answers} it does"
         if not self._train_model.spec.training.gradient_checkpointing:
             message += ", and training.gradientCheckpointing frees memory for longer ones"
         return JobError(Reason.GPU_OUT_OF_MEMORY, message)

@@ -64,7 +64,9 @@ _ON_CPU = Setting("expertsOnCpu", "self.parallel.expertsOnCpu", lambda spec: spe
 _EXACT = Setting("evaluation.exactMatch", "self.evaluation.exactMatch", lambda spec: spec.evaluation.exact_match)
 _MERGED = Setting("output.merged", "self.output.merged", lambda spec: spec.output.merged)
 _WHOLE_TEXT = Setting("data.lossOn: all", "self.data.lossOn == 'all'", lambda spec: spec.data.loss_on == "all")
-_PREFERENCE = Setting("a preference objective", is_type_cel(PREFERENCE), lambda spec: spec.objective_type != "sft")
+_PREFERENCE = Setting(
+    "objective.type other than sft", is_type_cel(PREFERENCE), lambda spec: spec.objective_type != "sft"
+)
 
 _CANNOT_SHARD = "An 8-bit layer keeps a full copy of its weight, so it cannot be sharded."
 _MOVES_TO_GPU = "It moves every weight to the GPU."

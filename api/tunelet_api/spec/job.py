@@ -6,12 +6,14 @@ from typing import Annotated, Any, Final, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from tunelet_api import volumes
+from tunelet_api.placement import ExportPodChoice
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.checkpoint import Checkpoint
 from tunelet_api.spec.combinations import CONFLICTS
 from tunelet_api.spec.data import Data, names_column_cel
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_api.spec.evaluation import Evaluation
+from tunelet_api.spec.export_pod import ExportPod
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.lora import Lora
 from tunelet_api.spec.model import Model
@@ -22,7 +24,7 @@ from tunelet_api.spec.resources import Resources
 from tunelet_api.spec.run import Run
 from tunelet_api.spec.storage import Storage
 from tunelet_api.spec.training import Training
-from tunelet_api.spec.values import STORES, FreeForm, Name
+from tunelet_api.spec.values import BUCKETS, STORES, FreeForm, Name, has_scheme_cel
 
 GROUP: Final = "tunelet.dev"
 VERSION: Final = "v1alpha1"
@@ -88,12 +90,14 @@ class Spec(Section):
     output: Output
     """Where the results go."""
     storage: Storage = Storage()
-    """How `s3://` is reached."""
+    """How `s3://`, `gs://` and `az://` are reached."""
     resources: Resources = Resources()
     """Resources of each pod's trainer container."""
     pod_template: FreeForm = {}
     """`metadata` and `spec` to merge over the pods, lists by name. The containers are `stage`, `sidecar` and
     `trainer`; the work directory is the volume `work`."""
+    export_pod: ExportPod | None = None
+    """The pod without GPUs that converts a large result, so that the GPUs are freed when training ends."""
     run: Run = Run()
     """Stopping and restarting."""
 
@@ -118,6 +122,11 @@ class Spec(Section):
         _columns_need(("label",), ("kto",)),
         _columns_exclude("completion", PAIRED, "chosen and rejected"),
         _columns_exclude("text", PREFERENCE, "the prompt and the answers"),
+        Rule(
+            "!has(self.storage.serverSideEncryption) || self.output.uri.startsWith('s3://')",
+            lambda spec: spec.storage.server_side_encryption is None or spec.output.uri.startswith("s3://"),
+            "storage.serverSideEncryption applies only to an output in s3://",
+        ),
         *(conflict.rule for conflict in CONFLICTS),
     )
 
@@ -131,6 +140,29 @@ class Spec(Section):
     def _check_claim_uris(self) -> Self:
         list(volumes.uses(self))
         return self
+
+    @model_validator(mode="after")
+    def _check_endpoint(self) -> Self:
+        """Not a rule of the CRD, where it would cost too much. One cloud's token must not go to another's server."""
+        if self.storage.endpoint and len(self.bucket_schemes) > 1:
+            variables = "AWS_ENDPOINT_URL, GOOGLE_BASE_URL or AZURE_STORAGE_ENDPOINT"
+            schemes = " and ".join(self.bucket_schemes)
+            raise ValueError(f"storage.endpoint cannot serve {schemes} at once; put {variables} beside the credentials")
+        return self
+
+    @property
+    def input_uris(self) -> list[str]:
+        """The URIs of all that the job reads, except for the model."""
+        prefix = self.graph_prefix
+        graph = (prefix.embeddings, prefix.validation_embeddings, prefix.init_from) if prefix else ()
+        uris = (*self.data.train_uris, *self.data.validation, *graph, self.lora.init_from, self.checkpoint.resume_from)
+        return [uri for uri in uris if uri]
+
+    @property
+    def bucket_schemes(self) -> list[str]:
+        """The schemes of the object stores that the job uses."""
+        uris = (self.model.uri, *self.input_uris, self.output.uri)
+        return [scheme for scheme in BUCKETS if any(uri.startswith(scheme) for uri in uris)]
 
     @property
     def objective_type(self) -> ObjectiveType:
@@ -148,6 +180,11 @@ class Spec(Section):
         if self.objective_type != "sft":
             return self.training.learning_rate or (1e-6 if self.method == "full" else 2e-5)
         return self.training.learning_rate or (2e-5 if self.method == "full" else 2e-4)
+
+    @property
+    def export_pod_choice(self) -> ExportPodChoice:
+        """`exportPod.when`, or its default."""
+        return (self.export_pod.when if self.export_pod else None) or "auto"
 
     @property
     def loads_by_layer(self) -> bool:
@@ -177,7 +214,7 @@ class Spec(Section):
 
 
 _IS_ABSOLUTE_CEL = "{0}.contains('://') || {0}.startsWith('/')"
-_MUST_BE_ABSOLUTE = "must begin with hf://, s3://, pvc:// or, for a path in the pod, /"
+_MUST_BE_ABSOLUTE = "must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /"
 
 
 def _is_absolute(uri: str) -> bool:
@@ -208,9 +245,9 @@ def _absolute(*paths: str, lists: tuple[str, ...] = ()) -> Rule:
 
 CLUSTER_RULES = (
     Rule(
-        "self.output.uri.startsWith('s3://') || self.output.uri.startsWith('pvc://')",
+        has_scheme_cel("self.output.uri", STORES),
         lambda spec: spec.output.uri.startswith(STORES),
-        "on a cluster output.uri must be s3:// or pvc://, as a pod's own disk goes with the pod",
+        "on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod",
     ),
     _absolute("model.uri", lists=("data.train",)),
     _absolute(lists=("data.validation",)),
@@ -242,9 +279,10 @@ class FineTuneJob(Section):
     status: Any = Field(None, exclude=True)
 
     def for_record(self) -> dict[str, Any]:
-        """Returns the job as exports record it, without `podTemplate` and `caBundle`, which may contain secrets."""
+        """Returns the job as exports record it, without pod templates and `caBundle`, which may contain secrets."""
         spec = self.spec.resolved().plain()
         del spec["podTemplate"]
+        spec.pop("exportPod", None)
         spec["storage"].pop("caBundle", None)
         return self.plain() | {"spec": spec}
 
@@ -254,6 +292,6 @@ class FineTuneJob(Section):
         A job keeps its image when the operator is upgraded, and an older image would reject a new field.
         """
         operator_run_fields = Run.model_fields.keys() - {"backoff_limit", "grace_period_seconds"}
-        operator_only: Any = {"pod_template": True, "run": operator_run_fields}
+        operator_only: Any = {"pod_template": True, "export_pod": True, "run": operator_run_fields}
         spec = self.spec.resolved().model_dump(mode="json", exclude_defaults=True, exclude=operator_only)
         return self.plain() | {"spec": spec}

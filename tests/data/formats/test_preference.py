@@ -4,6 +4,7 @@ import csv
 import json
 from datetime import date
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -171,7 +172,8 @@ def test_pairs_whose_answers_are_equal_or_become_so_are_dropped_by_name(prepare)
         ("dpo", {"prompt": "Q", "chosen": "good"}, "no field 'rejected'"),
         ("dpo", {"prompt": "Q", "chosen": "good", "rejected": " "}, "'rejected' is empty"),
         ("dpo", {"prompt": "Q", "chosen": "same", "rejected": "same"}, "No pair of data.train is left"),
-        ("dpo", {"query": "Q", **ANSWERS}, "no prompt.*data.columns.prompt"),
+        ("dpo", {"ask": "Q", **ANSWERS}, "no prompt.*data.columns.prompt"),
+        ("dpo", {"prompt": "", "chosen": "The good", "rejected": "The bad"}, "'prompt' is empty"),
         ("dpo", {"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         ("dpo", {"chosen": [Q, GOOD], "rejected": [user("other"), BAD]}, "must have the same messages"),
         ("dpo", {"messages": [Q, GOOD], **ANSWERS}, "answered already"),
@@ -183,3 +185,31 @@ def test_pairs_whose_answers_are_equal_or_become_so_are_dropped_by_name(prepare)
 def test_a_row_that_does_not_fit_the_objective_is_refused_with_its_cause(objective, row, message, prepare):
     with pytest.raises(JobError, match=message):
         prepare([row], objective)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"from": "Paris", "to": "Rome"}', '{"value": 3}', '[{"role": "cook"}]', json.dumps(GOOD)]
+)
+def test_an_answer_that_is_json_stays_text(text, prepare):
+    _, (example,) = prepare([{"prompt": "Q", "chosen": text, "rejected": json.dumps(BAD)}])
+    assert marked(example.answers()[0]).endswith(f"[{text}</s>]")
+
+
+def test_a_prompt_column_that_whole_conversations_contradict_is_named(prepare):
+    row = {"prompt": [{"role": "system", "content": "S"}, Q], "chosen": [Q, GOOD], "rejected": [Q, BAD]}
+    (notice,) = prepare([row])[0].notices
+    assert "'prompt' is not used where the answers are whole conversations" in notice
+    with pytest.raises(JobError, match="is not used where"):
+        prepare([row], columns={"prompt": "prompt"})
+
+
+def test_a_label_beside_a_pair_is_an_unused_column(prepare):
+    preparation, _ = prepare([{"prompt": "Q", "label": False, **ANSWERS}], "kto")
+    assert list(preparation.notices) == ["Columns that are not used: 'label'"]
+
+
+def test_labels_are_counted_among_the_examples_of_an_epoch(prepare, tmp_path):
+    rows = [{"messages": [Q, GOOD], "label": True}, {"prompt": "Q", **ANSWERS}, {"messages": [Q, BAD], "label": False}]
+    prepare(rows, "kto")
+    assert Examples(tmp_path / "examples").count_labels() == (2, 2)
+    assert Examples(tmp_path / "examples", np.array([0, 0, 1])).count_labels() == (3, 1)

@@ -1,15 +1,16 @@
 """Rows for preference tuning: a chosen and a rejected answer to one prompt or, for KTO, one answer with a label."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
+from tunelet_api.reasons import JobError
 from tunelet_api.spec.objective import ObjectiveType
 from tunelet_data.formats.dialogue import UNUSED_COLUMN_HINTS, build_dialogue
 from tunelet_data.formats.fields import Column, RowFields, RowFormat
 from tunelet_data.formats.messages import read_tools, read_turns
+from tunelet_data.formats.notices import RowNotices
 from tunelet_data.formats.prompt_completion import prompt_turns
 from tunelet_data.formats.registry import FORMATS
 from tunelet_data.formats.turns import PLAIN_TEXT, Conversation, Turn
@@ -24,8 +25,13 @@ _FORMAT_BY_PROMPT = {
     "conversation": "sharegpt",
     "messages": "messages",
 }
-_OTHER_PROMPTS = ("question", "input")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
+_OTHER_PROMPTS = ("question", "query", "input")
+_ANSWERS = ("chosen", "rejected")
+
+
+class _Messages(NamedTuple):
+    turns: list[Turn]
+    tools: tuple[dict[str, Any], ...] = ()
 
 
 def is_pair(row: Row, configured: Mapping[str, Column], objective: ObjectiveType) -> bool:
@@ -56,86 +62,122 @@ def pair_format(row: Row, name: str, configured: Mapping[str, Column]) -> RowFor
     return RowFormat(columns, _to_pair)
 
 
-def _is_messages(value: Any) -> bool:
-    """A CSV file has messages as their text."""
-    return isinstance(value, list | dict) or (isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) is not None)
-
-
-def _messages(fields: RowFields, field: str) -> tuple[list[Turn], tuple[dict[str, Any], ...]]:
-    """Returns the turns and tools of a field that holds a message, a list of them, or an object with `messages`."""
-    value = nested_cell(fields.required(field), fields.location, fields.label(field))
-    label = str(fields.column(field))
+def _messages(value: Any, location: str, column: Column, notices: RowNotices) -> _Messages:
+    """Reads a message, a list of them or an object with `messages`, or the text of any of those."""
+    value = nested_cell(value, location, f"field {column!r}")
     tools: tuple[dict[str, Any], ...] = ()
     if isinstance(value, dict) and "messages" in value:
         rest = dict(value)
         value = rest.pop("messages")
-        tools = read_tools(rest.pop("tools", None), fields.location, f"{label}.tools")
-        fields.notices.add_unused_keys(rest)
-    messages = [value] if isinstance(value, dict) else value
-    return read_turns(messages, fields.location, label, fields.notices), tools
+        tools = read_tools(rest.pop("tools", None), location, f"{column}.tools")
+        notices.add_unused_keys(rest)
+    return _Messages(read_turns([value] if isinstance(value, dict) else value, location, str(column), notices), tools)
 
 
-def _answer(fields: RowFields, field: str) -> tuple[list[Turn], tuple[dict[str, Any], ...]]:
-    if _is_messages(fields.required(field)):
-        return _messages(fields, field)
-    return [Turn("assistant", fields.required_text(field), has_loss=True)], ()
+def _read_messages(fields: RowFields, field: str) -> _Messages:
+    return _messages(fields.required(field), fields.location, fields.column(field), fields.notices)
 
 
-def _explicit_prompt(fields: RowFields) -> tuple[list[Turn], tuple[dict[str, Any], ...]]:
-    """Returns the turns and tools of a prompt that has a column of its own. Without one, both are empty."""
-    field = "prompt" if fields.column("messages") == "" else "messages"
-    if field not in fields.configured and not has_value(fields.row.values.get(fields.column(field))):
-        return [], ()
+def _spells_messages(value: Any) -> bool:
+    """Returns whether a value is the text of valid messages, as a CSV file holds them."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return False
+    try:
+        _messages(value, "", "", RowNotices())
+    except JobError:
+        return False
+    return True
+
+
+def _prompt_field(fields: RowFields) -> str:
+    return "prompt" if fields.column("messages") == "" else "messages"
+
+
+def _prompt_value(fields: RowFields) -> Any:
+    return fields.row.values.get(fields.column(_prompt_field(fields)))
+
+
+def _answers(fields: RowFields) -> list[_Messages]:
+    """Returns the chosen and the rejected answer.
+
+    An answer may be JSON that looks like a message. So texts are messages only if both are, and are lists or follow a
+    prompt that is spelled so too, or none.
+    """
+    values = [fields.required(field) for field in _ANSWERS]
+    prompt = _prompt_value(fields)
+    are_spelled = all(map(_spells_messages, values)) and (
+        values[0].lstrip().startswith("[") or not has_value(prompt) or _spells_messages(prompt)
+    )
+    return [
+        _read_messages(fields, field)
+        if are_spelled or isinstance(value, list | dict)
+        else _Messages([Turn("assistant", fields.required_text(field), has_loss=True)])
+        for field, value in zip(_ANSWERS, values, strict=True)
+    ]
+
+
+def _explicit_prompt(fields: RowFields) -> _Messages:
+    field = _prompt_field(fields)
     value = fields.required(field)
-    if field == "messages" or (_is_messages(value) and not isinstance(value, list)):
-        return _messages(fields, field)
-    return prompt_turns(fields, isinstance(value, list)), ()
+    if field == "messages" or isinstance(value, dict) or _spells_messages(value):
+        return _read_messages(fields, field)
+    return _Messages(prompt_turns(fields, isinstance(value, list)))
 
 
 def _without_loss(turns: list[Turn]) -> list[Turn]:
     return [replace(turn, has_loss=False) for turn in turns]
 
 
-def _split_off_prompt(fields: RowFields, chosen: list[Turn], rejected: list[Turn]) -> int:
-    """Returns how many turns two whole conversations begin with alike. Each keeps at least one."""
+def _implicit_prompt(fields: RowFields, chosen: list[Turn], rejected: list[Turn]) -> list[Turn]:
+    """Returns the turns that two whole conversations begin with alike. A prompt column may only repeat them."""
     alike = takewhile(lambda turns: turns[0] == turns[1], zip(chosen[:-1], rejected[:-1], strict=False))
-    shared = len(list(alike))
-    if not shared or chosen[shared].role != "assistant" or rejected[shared].role != "assistant":
+    prompt = [turn for turn, _ in alike]
+    if not prompt or chosen[len(prompt)].role != "assistant" or rejected[len(prompt)].role != "assistant":
         columns = f"{fields.label('chosen')} and {fields.label('rejected')}"
         raise data_error(fields.location, f"{columns} must have the same messages up to an assistant's answer")
-    repeated = fields.row.values.get(fields.column("prompt"))
-    if any(turn.content == repeated for turn in chosen[:shared]):
-        fields.accounted_for.add(fields.column("prompt"))
-    return shared
+    field = _prompt_field(fields)
+    if has_value(_prompt_value(fields)):
+        contents = {turn.content.strip() for turn in chosen}
+        if not all(turn.content.strip() in contents for turn in _explicit_prompt(fields).turns):
+            problem = f"{fields.label(field)} is not used where the answers are whole conversations with another prompt"
+            if field in fields.configured:
+                raise data_error(fields.location, problem)
+            fields.notices.add(f"The {problem}")
+    return prompt
 
 
 def _plain_text_pair(fields: RowFields) -> Conversation:
     """Converts two texts that begin with the same prompt. They are trained on without a chat template."""
-    chosen, rejected = (fields.required_text(field) for field in ("chosen", "rejected"))
-    if chosen.split(maxsplit=1)[0] != rejected.split(maxsplit=1)[0]:
-        raise data_error(
-            fields.location,
-            "it has no prompt, and its answers do not begin with the same text; data.columns.prompt names the prompt",
-        )
-    fields.notices.add("Pairs of texts without a prompt column are trained from where they differ, without a template")
+    chosen, rejected = (fields.required(field) for field in _ANSWERS)
+    are_texts = isinstance(chosen, str) and isinstance(rejected, str) and not _spells_messages(chosen)
+    if not are_texts or chosen.split(maxsplit=1)[0] != rejected.split(maxsplit=1)[0]:
+        raise data_error(fields.location, "it has two answers and no prompt; data.columns.prompt names the prompt")
+    fields.notices.add(
+        "Pairs of texts without a prompt column are trained from where they differ, without a template or system prompt"
+    )
     return Conversation([Turn(PLAIN_TEXT, chosen)], fields.location, rejected=[Turn(PLAIN_TEXT, rejected)])
 
 
+def _has_prompt_column(fields: RowFields) -> bool:
+    """Returns whether the row has a column for the prompt, even an empty one, or the job says that it should."""
+    field = _prompt_field(fields)
+    is_stated = field in fields.configured or fields.data.format not in ("auto", "text")
+    return is_stated or not fields.row.values.keys().isdisjoint((*_FORMAT_BY_PROMPT, *_OTHER_PROMPTS))
+
+
 def _to_pair(fields: RowFields) -> Conversation:
-    chosen, tools = _answer(fields, "chosen")
-    rejected, _ = _answer(fields, "rejected")
-    if chosen[0].role != "assistant" or rejected[0].role != "assistant":  # Each is a whole conversation.
-        shared = _split_off_prompt(fields, chosen, rejected)
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    else:
+    (chosen, tools), (rejected, _) = _answers(fields)
+    if chosen[0].role != "assistant" or rejected[0].role != "assistant":
+        prompt = _implicit_prompt(fields, chosen, rejected)
+        chosen = chosen[len(prompt) :]
+        rejected = rejected[len(prompt) :]
+    elif _has_prompt_column(fields):
         prompt, tools = _explicit_prompt(fields)
-    if not prompt:
-        if _is_messages(fields.required("chosen")):
-            raise data_error(fields.location, "it has two answers and no prompt; data.columns.prompt names the prompt")
+    else:
         return _plain_text_pair(fields)
     if prompt[-1].role == "assistant":
         raise data_error(fields.location, "its prompt ends with an assistant's message, so it is answered already")
-    for field, answer in (("chosen", chosen), ("rejected", rejected)):
+    for field, answer in zip(_ANSWERS, (chosen, rejected), strict=True):
         if not any(turn.has_loss for turn in answer):
             raise data_error(fields.location, f"{fields.label(field)} has no assistant's message to train")
 

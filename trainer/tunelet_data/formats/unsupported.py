@@ -57,8 +57,9 @@ def _refuse_media(fields: RowFields, turns: list[Turn]) -> None:
 
 def _refuse_undesirable(fields: RowFields) -> None:
     """Reads KTO's label. Only true and false are one: 0 and 1 may as well be classes."""
+    is_pair = fields.column("chosen") != ""
     for column in LABEL_COLUMNS:
-        if not fields.is_unused(column):
+        if is_pair or not fields.is_unused(column):
             continue
         value = fields.row.values[column]
         label = column_key(str(value)) if isinstance(value, str | bool) else ""

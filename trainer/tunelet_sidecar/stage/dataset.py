@@ -30,7 +30,7 @@ from tunelet_data.preferences import balance_notices
 from tunelet_data.preparation import Preparation
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.graph import EmbeddingTable
-from tunelet_data.token_store import trained_tokens, write_examples
+from tunelet_data.token_store import Examples, trained_tokens, write_examples
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.model_files import ModelSource, fetch_model
@@ -180,7 +180,11 @@ class DatasetPipeline:
             stop_token=self._encoder.stop_token if has_dialogues else self.tokenizer.eos_token_id,
             stop_text=self._encoder.stop_text,
             other_stop_tokens=self._encoder.other_stop_tokens if has_dialogues else [],
-            notices=[*overlap_notices, *_kto_notices(train, self._spec), *self.notices(train, validation)],
+            notices=[
+                *overlap_notices,
+                *_kto_notices(train_folder, mixed, self._spec),
+                *self.notices(train, validation),
+            ],
             streams=streams,
         )
 
@@ -198,12 +202,10 @@ def _source_counts(train: Sequence[Preparation], mixed: Mix, folder: Path) -> li
     ]
 
 
-def _kto_notices(train: Sequence[Preparation], spec: Spec) -> list[str]:
+def _kto_notices(folder: Path, mixed: Mix, spec: Spec) -> list[str]:
     if not spec.objective or spec.objective.type != "kto":
         return []
-    repeats = [source.repeat for source in spec.data.sources] if spec.data.sources else [1.0]
-    desirable, undesirable = (np.dot([stream.labels[label] for stream in train], repeats) for label in (True, False))
-    return balance_notices(desirable, undesirable, spec.objective)
+    return balance_notices(*Examples(folder, mixed.train).count_labels(), spec.objective)
 
 
 def _skipped_notices(streams: Sequence[Preparation]) -> list[str]:

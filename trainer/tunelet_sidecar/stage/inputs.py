@@ -95,20 +95,18 @@ def fetch_inputs(
     return earlier
 
 
-def _fetch_adapter(uri: str, fetcher: Fetcher) -> list[DataFile]:
-    """Returns the files of the adapter at `uri` or, if that is a finished job's output, in its `final/`."""
+def _exported_file(fetcher: Fetcher, uri: str, name: str) -> DataFile:
+    """Returns a file of the export at `uri` or, if that is a finished job's output, of its `final/`."""
     try:
-        config = fetcher.file(uri, Reason.ADAPTER_INVALID, ADAPTER_CONFIG)
+        return fetcher.file(uri, Reason.ADAPTER_INVALID, name)
     except JobError as error:
         if error.reason != Reason.ADAPTER_INVALID:
             raise
-        uri = f"{uri.rstrip('/')}/{FINAL}"
         try:
-            fetcher.file(uri, Reason.ADAPTER_INVALID, MANIFEST)  # It is written last.
+            fetcher.file(uri, Reason.ADAPTER_INVALID, f"{FINAL}/{MANIFEST}")  # It is written last.
         except JobError:
             raise error from None
-        config = fetcher.file(uri, Reason.ADAPTER_INVALID, ADAPTER_CONFIG)
-    return [config, fetcher.file(uri, Reason.ADAPTER_INVALID, ADAPTER_WEIGHTS)]
+    return fetcher.file(uri, Reason.ADAPTER_INVALID, f"{FINAL}/{name}")
 
 
 def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
@@ -122,10 +120,12 @@ def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
     validation_table = None
     if graph_prefix and graph_prefix.validation_embeddings:
         validation_table = fetcher.file(graph_prefix.validation_embeddings, Reason.EMBEDDINGS_INVALID)
-    adapter = _fetch_adapter(spec.lora.init_from, fetcher) if spec.lora.init_from else []
+    adapter = []
+    if spec.lora.init_from:
+        adapter = [_exported_file(fetcher, spec.lora.init_from, name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
     projection = None
     if graph_prefix and graph_prefix.init_from:
-        projection = fetcher.file(graph_prefix.init_from, Reason.ADAPTER_INVALID, PROJECTION_FILE)
+        projection = _exported_file(fetcher, graph_prefix.init_from, PROJECTION_FILE)
     return Inputs(
         train=train,
         validation=validation,

@@ -1,11 +1,12 @@
 """The interface that every storage backend implements."""
 
 import hashlib
+import uuid
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tunelet_sidecar.storage.remote import RemoteFile
-from tunelet_sidecar.storage.transfer import NO_HOOKS, UploadHooks
+from tunelet_sidecar.storage.transfer import NO_HOOKS, PART_BYTES, UploadHooks
 
 
 class Versioned(NamedTuple):
@@ -17,8 +18,18 @@ class Versioned(NamedTuple):
 
 def sha256_of(path: Path) -> str:
     """Returns the SHA-256 of a local file, in hex."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        # `hashlib.file_digest` reads 256 KiB at a time, and beside a busy thread waits for the GIL after each.
+        buffer = memoryview(bytearray(min(path.stat().st_size + 1, PART_BYTES)))
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def temporary_name(folder: str, unique: str | None = None) -> str:
+    """Returns a key at the top of a store, under which a file for that folder can be written before it is complete."""
+    return f".tunelet-{folder}-{unique or uuid.uuid4().hex}.part"
 
 
 class Store(Protocol):
