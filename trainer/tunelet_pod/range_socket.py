@@ -57,8 +57,19 @@ def address_of(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
+def _receive(connection: socket.socket, length: int) -> bytes:
+    """Returns the next `length` bytes. Unless a signal arrives that is one system call, which does not hold the GIL."""
+    parts = []
+    while length:
+        parts.append(connection.recv(length, socket.MSG_WAITALL))
+        if not parts[-1]:
+            raise ConnectionResetError
+        length -= len(parts[-1])
+    return b"".join(parts)
+
+
 def _ask_once(path: Path, request: Request) -> tuple[Reply, bytes]:
-    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answer:
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb", buffering=0) as answer:
         with address_of(path) as address:
             connection.connect(address)
         connection.sendall(to_line(request))
@@ -68,10 +79,7 @@ def _ask_once(path: Path, request: Request) -> tuple[Reply, bytes]:
         reply = Reply.model_validate_json(line)
         if reply.reason:
             raise JobError(reply.reason, reply.cause)
-        content = answer.read(request.length)
-        if len(content) < request.length:
-            raise ConnectionResetError
-        return reply, content
+        return reply, _receive(connection, request.length)
 
 
 def ask(path: Path, request: Request) -> tuple[Reply, bytes]:
