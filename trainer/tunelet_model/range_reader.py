@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tunelet_pod import heartbeat
+from tunelet_pod.malloc import prefer_huge_pages
 from tunelet_pod.mounts import MAX_READ_BYTES, MAX_REQUESTS, ByteRange, RangeFiles, read_ahead
 
 _BLOCKS_PER_RANK = 16
@@ -104,6 +105,7 @@ def _tensors(
     block = memoryview(b"")
     for byte_range in ranges:
         tensor = torch.empty(byte_range.length, dtype=torch.uint8)
+        prefer_huge_pages(tensor.data_ptr(), byte_range.length)
         unfilled = tensor.numpy()
         while len(unfilled):
             block = block or next(blocks)
