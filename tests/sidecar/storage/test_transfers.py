@@ -12,7 +12,7 @@ from tests.kit.http_proxy import HttpProxy, error
 from tests.kit.manifests import spec_of
 from tests.kit.stores import new_output, store_at
 from tests.kit.work import provenance
-from tunelet_api.reasons import JobError
+from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import Manifest
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.records import describe
@@ -206,3 +206,19 @@ def test_streams_that_nobody_reads_hold_few_parts_and_block_no_other():
 def test_no_file_has_more_parts_than_s3_allows(size):
     assert size / part_size(size) <= 10_000
     assert part_size(size) % PART_BYTES == 0
+
+
+def test_a_download_that_is_cut_in_the_middle_of_a_part_repeats_that_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    requests = Counter()
+
+    def fetch_chunks(start, length):
+        requests[start] += 1
+        yield LARGE[start : start + 100]
+        if start == PART_BYTES and requests[start] == 1:
+            raise JobError(Reason.STORAGE_UNAVAILABLE, "cut")
+        yield LARGE[start + 100 : start + length]
+
+    RemoteFile("file", len(LARGE), "1", None, fetch_chunks).download(tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == LARGE
+    assert requests == {0: 1, PART_BYTES: 2, 2 * PART_BYTES: 1}

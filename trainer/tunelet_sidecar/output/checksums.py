@@ -71,4 +71,4 @@ def verifying(file: RemoteFile, chunk_size: int, chunk_crc32: str) -> RemoteFile
             raise mismatch_error(file.uri)
         return content[start - offset : start - offset + length]
 
-    return replace(file, fetch=fetch)
+    return replace(file, fetch=fetch, fetch_chunks=None)

@@ -4,7 +4,7 @@ import os
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,8 @@ class RemoteFile:
     version: str
     fetch: Callable[[int, int], bytes]
     """Makes one request for `length` bytes from `start`, all within the file. Raises `FileChangedError` if need be."""
+    fetch_chunks: Callable[[int, int], Iterable[bytes]] | None = None
+    """Like `fetch`, but yields the bytes as they arrive. A download then needs no buffer for a whole part."""
 
     def _parts(self, start: int, length: int) -> list[tuple[int, int]]:
         """Cuts a range, up to the file's end, at the multiples of `PART_BYTES`. Returns each start and length."""
@@ -91,14 +93,18 @@ class RemoteFile:
         """Writes each part at its offset as it arrives, so that a slow one delays no other."""
         has_ended = threading.Event()
 
+        def copy(start: int, length: int) -> None:
+            chunks = self.fetch_chunks(start, length) if self.fetch_chunks else [self.fetch(start, length)]
+            for chunk in chunks:
+                written = 0
+                while written < len(chunk):  # A write that fills the disk is short, and only the next one raises.
+                    written += os.pwrite(descriptor, memoryview(chunk)[written:], start + written)
+                start += written
+
         def write_part(start: int, length: int) -> None:
             with _download_slots:
-                if has_ended.is_set():
-                    return
-                part = memoryview(self._fetch_part(start, length, has_ended))
-                written = 0
-                while written < length:  # A write that fills the disk is short, and only the next one raises.
-                    written += os.pwrite(descriptor, part[written:], start + written)
+                if not has_ended.is_set():
+                    retrying(lambda: copy(start, length), has_ended.is_set)
 
         with ThreadPoolExecutor(CONCURRENT_PARTS) as pool:
             try:

@@ -3,7 +3,9 @@
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ from botocore.exceptions import (
 from tunelet_api.reasons import JobError, Reason
 from tunelet_pod.process import log
 from tunelet_sidecar.storage.bucket import Bucket, NotFoundError, PreconditionError, RangeError, Stat, reason_of
+from tunelet_sidecar.storage.remote import RemoteFile
 from tunelet_sidecar.storage.s3_client import client, forget_credentials, without_credentials
 from tunelet_sidecar.storage.s3_dialect import Dialect, probe
 from tunelet_sidecar.storage.s3_objects import S3Object
@@ -35,6 +38,8 @@ from tunelet_sidecar.storage.transfer import (
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+_CHUNK_BYTES = 2**19
 
 _dialects: dict[tuple[str | None, str], Dialect] = {}
 _dialects_lock = threading.Lock()
@@ -135,6 +140,20 @@ class S3Store(Bucket):
             return b"", ""
         offset = 0 if "ContentRange" in response else start  # HTTP lets a server ignore the range, and send it all.
         return content[offset : offset + length], response.get("ETag", "")
+
+    def _open(self, key: str, stat: Stat) -> RemoteFile:
+        return replace(super()._open(key, stat), fetch_chunks=partial(self._fetch_chunks, key, stat.etag))
+
+    def _fetch_chunks(self, key: str, etag: str, start: int, length: int) -> Iterator[bytes]:
+        """Streams a range. Any response but the expected one is left to `_fetch`, which asks again."""
+        last = start + length - 1
+        with suppress(NotFoundError, RangeError), self._request("read", key) as s3:
+            response = s3.get_object(Bucket=self._bucket, Key=self._key(key), Range=f"bytes={start}-{last}")
+            with closing(response["Body"]) as body:
+                if response.get("ETag") == etag and response.get("ContentLength") == length:
+                    yield from body.iter_chunks(_CHUNK_BYTES)  # It raises if the response is cut short.
+                    return
+        yield self._fetch(key, etag, start, length)
 
     @contextmanager
     def _object(self, action: str, key: str) -> Iterator[S3Object]:
