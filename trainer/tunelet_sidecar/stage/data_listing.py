@@ -9,7 +9,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
 from tunelet_data.readers.files import SUFFIXES
 from tunelet_pod.space import require_space
-from tunelet_sidecar.storage import for_each, hub, is_bucket, is_hub, local_path, location, open_store
+from tunelet_sidecar.storage import for_each, is_bucket, is_hub, local_path, location, open_store
 from tunelet_sidecar.storage.globs import Glob, has_wildcard, split_glob
 
 
@@ -113,6 +113,8 @@ def _in_bucket(uri: str, storage: Storage, downloads: Path) -> Path | Listing:
 
 
 def _on_hub(uri: str, commits: dict[str, str], absent: Reason) -> Path | Listing:
+    from tunelet_sidecar.storage import hub  # Other jobs need not wait for the import of its client.
+
     path = hub.data_path(uri, SUFFIXES, absent, commits)
     found = _on_disk(path, uri)
     # Without a single download the repository has no folder, and the listing is that of one above it.

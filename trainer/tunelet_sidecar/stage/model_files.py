@@ -19,7 +19,7 @@ from tunelet_api.spec import Spec
 from tunelet_pod.mounts import mount
 from tunelet_pod.space import require_space
 from tunelet_pod.workdir import WorkDir
-from tunelet_sidecar.storage import HUB_SCHEME, for_each, hub, is_bucket, is_hub, is_path, local_path, open_bucket
+from tunelet_sidecar.storage import HUB_SCHEME, for_each, is_bucket, is_hub, is_path, local_path, open_bucket
 from tunelet_sidecar.storage.remote import RemoteFile
 
 _CONFIG_AND_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
@@ -55,6 +55,8 @@ def _is_model_file(name: str) -> bool:
 
 
 def _from_hub(spec: Spec, revision: str | None, wanted: Sequence[str], cache: Path | None) -> ModelSource:
+    from tunelet_sidecar.storage import hub  # Other jobs need not wait for the import of its client.
+
     repo = hub.path_of(spec.model.uri)
     folder = hub.snapshot(repo, revision or spec.model.revision, wanted, _IGNORED, Reason.MODEL_NOT_FOUND, cache)
     # Patterns cannot ignore all subfolders but one. config.json is named, as huggingface_hub warns if nothing matches.
@@ -154,6 +156,8 @@ def remote_weights(spec: Spec, revision: str | None, version: str | None) -> dic
     """Returns the safetensors files of the model's commit on the Hub or, in a bucket, of its `version`."""
     uri = spec.model.uri
     if is_hub(uri):
+        from tunelet_sidecar.storage import hub
+
         return _weights_among(hub.files(hub.path_of(uri), revision or spec.model.revision, Reason.MODEL_NOT_FOUND))
     found, files = _list_bucket(spec)
     if version not in (None, found):

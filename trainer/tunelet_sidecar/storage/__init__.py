@@ -8,22 +8,22 @@ see `hub`), or a local path. To add an object store, subclass `Bucket` in a new 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
+from pkgutil import resolve_name
 from typing import TypeVar
 
 from tunelet_api import volumes
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
-from tunelet_sidecar.storage.cloud import CloudStore
 from tunelet_sidecar.storage.directory import DirectoryStore
-from tunelet_sidecar.storage.s3 import S3Store
 from tunelet_sidecar.storage.store import ObjectStore, Store
 
 T = TypeVar("T")
 
-_OBJECT_STORES: dict[str, Callable[[str, Storage], ObjectStore]] = {
-    "s3://": S3Store,
-    "gs://": CloudStore,
-    "az://": CloudStore,
+# Each restart waits for a store's client library to be imported, so only those that the job uses are.
+_OBJECT_STORES = {
+    "s3://": "tunelet_sidecar.storage.s3:S3Store",
+    "gs://": "tunelet_sidecar.storage.cloud:CloudStore",
+    "az://": "tunelet_sidecar.storage.cloud:CloudStore",
 }
 _CONCURRENT_FILES = 4
 
@@ -86,7 +86,8 @@ def split_folder(uri: str) -> tuple[str, str]:
 def open_bucket(uri: str, storage: Storage) -> ObjectStore:
     """Returns the object store at a URI for which `is_bucket` holds."""
     scheme, separator, _ = uri.partition("://")
-    return _OBJECT_STORES[scheme + separator](uri, storage)
+    store_class: Callable[[str, Storage], ObjectStore] = resolve_name(_OBJECT_STORES[scheme + separator])
+    return store_class(uri, storage)
 
 
 def open_store(uri: str, storage: Storage) -> Store:
