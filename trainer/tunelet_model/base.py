@@ -54,6 +54,10 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
             tensor = func(*args, **kwargs | {"device": "meta"})
             if tensor.nbytes > _LARGE_BYTES:
                 return tensor
+        if getattr(func, "__name__", "") == "normal_":  # On the meta device it runs in Python, and changes nothing.
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
         return func(*args, **kwargs)
 
 

@@ -31,7 +31,7 @@ from tunelet_sidecar.export.checkpoint_files import StartCheck, background_check
 from tunelet_sidecar.output.folders import open_folder
 from tunelet_sidecar.output.records import describe_file, encode, local_sizes
 from tunelet_sidecar.stage.model_files import fetch_model
-from tunelet_sidecar.storage import BUCKET_SCHEMES, is_bucket, is_hub, is_path
+from tunelet_sidecar.storage import BUCKET_SCHEMES, for_each, is_bucket, is_hub, is_path
 
 if TYPE_CHECKING:
     from tunelet_sidecar.export.exporter import Exporter
@@ -117,8 +117,8 @@ def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: 
 
     def describe_weights() -> None:
         if not merged:
-            for path in scratch.glob("export/*.safetensors"):
-                described[path.name] = describe_file(path)
+            names = [path.name for path in scratch.glob("export/*.safetensors")]
+            described.update(for_each(lambda name: describe_file(scratch / "export" / name), names))
 
     with background_checks() as start_check:
         manifest, source = _fetch_source(uri, scratch, merged, storage, start_check)

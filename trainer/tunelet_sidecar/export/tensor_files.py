@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tunelet_model.weights import INDEX
 
-SHARD_BYTES = 4 * 2**30
+SHARD_BYTES = 2 * 2**30
 _HEADER_LENGTH_BYTES = 8
 # Enough for some 600 tensors. A shard also ends when its header is full.
 _SHARD_HEADER_BYTES = 2**17
