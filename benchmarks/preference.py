@@ -13,14 +13,13 @@ from typing import Any
 
 from benchmarks.local import run
 from benchmarks.speed.beside_trl import peak_memory
-from benchmarks.speed.limit import matmul_rate
 from benchmarks.speed.race import Runner, managed_runners, spread
 from benchmarks.speed.workloads import DENSE, local_copy
 
 _BATCH = 16
 _HELD_OUT = 200
-_SPEED_STEPS = 4
-_TUNING_STEPS = 2
+_SPEED_STEPS = 3
+_TUNING_STEPS = 1
 
 
 def _pairs(file: Path) -> list[dict[str, Any]]:
@@ -95,16 +94,17 @@ def main(folder: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=Path, help="instruction-data-with-preference.json")
     parser.add_argument("--only", choices=["speed", "accuracy"])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--trl", type=json.loads, help="options of DPOConfig, as JSON, instead of tuning them")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=25, help="to train before the accuracy is measured")
+    parser.add_argument("--steps", type=int, default=12, help="to train before the accuracy is measured")
     arguments = parser.parse_args()
     pairs = _pairs(arguments.pairs)
     held_out, train = pairs[:_HELD_OUT], pairs[_HELD_OUT:]
-    model = {"uri": str(local_copy(DENSE, folder / "model")), "dtype": max(("float32", "bfloat16"), key=matmul_rate)}
-    options = {"per_device_train_batch_size": 8}
+    model = {"uri": str(local_copy(DENSE, folder / "model")), "dtype": arguments.dtype}
+    options = arguments.trl or _fastest_options(_spec(model, folder, train=train[: _TUNING_STEPS * _BATCH]))
+    print(f"{model['dtype']}; TRL with {options}\n")
     if arguments.only != "accuracy":
-        options = _fastest_options(_spec(model, folder, train=train[: _TUNING_STEPS * _BATCH]))
-        print(f"{model['dtype']}; TRL with {options}\n")
         _speed(_spec(model, folder, train=train[: _SPEED_STEPS * _BATCH]), options, arguments.rounds, folder)
     if arguments.only != "speed":
         _accuracy(_spec(model, folder, train=train[: arguments.steps * _BATCH], validation=held_out), options, folder)

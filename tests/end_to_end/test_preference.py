@@ -20,7 +20,7 @@ def hang_before_step_3():
 @pytest.mark.parametrize("kind", ["dpo", "kto"])
 def test_a_killed_job_resumes_from_step_1_with_its_reference_to_the_same_bytes(kind, tiny_model, tmp_path):
     rows = preferences.save(tmp_path / "rows.jsonl", preferences.pairs())
-    sections = {"objective": {"type": kind}, "training": preferences.TRAINING, "checkpoint": {"export": "final"}}
+    sections = {"objective": {"type": kind}, "training": preferences.TRAINING, "checkpoint": {"export": "every"}}
     expected = gang.train(tmp_path / "undisturbed", tiny_model, rows, **sections) / "final"
     job = write_job(tmp_path / "killed", tiny_model, rows, **sections)
     with Run(job, before=hang_before_step_3) as run:
@@ -32,6 +32,7 @@ def test_a_killed_job_resumes_from_step_1_with_its_reference_to_the_same_bytes(k
     assert "Resuming from step 1" in log
     assert "The reference's log-probabilities" not in log
 
+    assert [path.name for path in job.parent.glob("out/exports/*")] == ["step-00000004"]
     resumed = job.parent / "out/final"
     assert (resumed / "adapter_model.safetensors").read_bytes() == (expected / "adapter_model.safetensors").read_bytes()
     preferences.assert_same_curves(results.metrics(resumed), results.metrics(expected), tolerance=0)

@@ -107,6 +107,8 @@ class Publisher:
         self._prune(obsolete(checkpoints, exports, self._output.steps(RECEIPTS), kept))
 
         unexported = [step for step in kept if not exports.get(step) and step not in self.failed_exports]
+        if self._spec.needs_reference and self._spec.checkpoint.every_steps != 1 and self._staged.total_steps > 1:
+            unexported = [step for step in unexported if step != 1]  # It was saved only to keep the reference.
         if unexported and self._spec.checkpoint.export == "every":
             self._publish_export(unexported[-1])
             return True
