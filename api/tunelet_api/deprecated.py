@@ -137,7 +137,8 @@ MOVED: dict[str, dict[str, str]] = {
     "tunelet_sidecar.stage": {"tunelet_sidecar.stage.program": "stage main"},
     "tunelet_sidecar.starting_point": {"tunelet_sidecar.stage.init_adapter": "adapter_values projection_values"},
     "tunelet_sidecar.tensor_files": {
-        "tunelet_sidecar.export.tensor_files": "SHARD_BYTES Named=NamedTensors write_file write_shards",
+        "tunelet_sidecar.export.shards": "SHARD_BYTES",
+        "tunelet_sidecar.export.tensor_files": "Named=NamedTensors write_file write_shards",
     },
     "tunelet_sidecar.tracking": {"tunelet_sidecar.tracking.session": "Tracking"},
     "tunelet_sidecar.tracking.tracker": {"tunelet_sidecar.tracking.tracker": "Ending=RunStatus"},

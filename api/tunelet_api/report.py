@@ -197,6 +197,8 @@ class Facts(Record):
     """Counts of the rows that were read, used and dropped."""
     trainable_parameters: int | None = None
     """Number of trainable parameters."""
+    planned_disk_bytes: int | None = None
+    """The ephemeral storage that a pod may need."""
     notices: list[Printable] | None = None
     """Warnings about where the job does less than its settings suggest."""
 

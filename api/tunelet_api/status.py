@@ -87,6 +87,8 @@ class Status(Facts):
     """Active time before `activeSince`, which counts against `run.activeDeadlineSeconds`."""
     trainer_image: str | None = None
     """Image of the first attempt that ran. Later ones use it too, so that an upgrade does not change a running job."""
+    requested_disk_bytes: int | None = None
+    """Set once an attempt has run out of disk. Later ones request this much, unless the job names its own amount."""
     eta: str | None = None
     """`progress.etaSeconds` in readable form, such as `1h5m`."""
 

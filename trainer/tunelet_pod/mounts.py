@@ -62,6 +62,11 @@ def mount(folder: Path, list_files: Callable[[], RangeFiles]) -> None:
     _mounts[folder] = cache(list_files)
 
 
+def unmount(folder: Path) -> None:
+    """Removes a folder's mount, if it has one."""
+    _mounts.pop(folder, None)
+
+
 def is_mounted(folder: Path) -> bool:
     return folder in _mounts
 

@@ -1299,6 +1299,9 @@ spec:
               trainableParameters:
                 type: integer
                 description: Number of trainable parameters.
+              plannedDiskBytes:
+                type: integer
+                description: The ephemeral storage that a pod may need.
               notices:
                 items:
                   type: string
@@ -1423,6 +1426,9 @@ spec:
               trainerImage:
                 type: string
                 description: Image of the first attempt that ran. Later ones use it too, so that an upgrade does not change a running job.
+              requestedDiskBytes:
+                type: integer
+                description: Set once an attempt has run out of disk. Later ones request this much, unless the job names its own amount.
               eta:
                 type: string
                 description: '`progress.etaSeconds` in readable form, such as `1h5m`.'

@@ -150,9 +150,12 @@ def _apply_stage_report(plan: Plan, pods: list[Object]) -> None:
     if not pods or index_of(pods[0]) != 0:
         return
     outcome = outcome_of(pods[0], "stage")
-    if outcome is None or outcome.failure:
+    if outcome is None:
         return
     status = plan.status
+    if outcome.failure:
+        status.planned_disk_bytes = outcome.report.planned_disk_bytes or status.planned_disk_bytes
+        return
     stored_step = outcome.report.checkpoint.step if outcome.report.checkpoint else 0
     is_starting = status.phase in (Phase.PENDING, Phase.RESTARTING, Phase.STAGING)
     if is_starting or status.progress is None or stored_step > (status.highest_checkpoint_step or 0):

@@ -21,6 +21,8 @@ def end_attempt(draft: StatusDraft, cause: Failure, run: Run, clock: Clock) -> N
     has_staged = status.progress is not None
     if cause.reason in (Reason.CHECKPOINT_DAMAGED, Reason.OUTPUT_TAKEN_OVER):  # Only `stage` can say what is left.
         status.export = None
+    if cause.reason == Reason.OUT_OF_DISK and not status.export:
+        status.requested_disk_bytes = status.planned_disk_bytes
     if cause.retry == Retry.REAPPLY:
         draft.fail(_with_advice(cause, "To change an immutable field, delete the job and apply it again."))
     elif cause.retry == Retry.NEVER or (cause.retry == Retry.COUNTED_ONCE_STAGED and not has_staged):

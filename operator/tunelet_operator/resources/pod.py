@@ -14,6 +14,7 @@ from tunelet_api.spec.site import count_gpus, gpu_limits
 from tunelet_api.spec.values import amount
 from tunelet_operator.config import Config
 from tunelet_operator.resources import names, propagation
+from tunelet_operator.resources.kueue import QUEUE_LABEL
 from tunelet_operator.resources.names import Object
 from tunelet_operator.resources.pod_template import merge_template
 
@@ -155,14 +156,20 @@ def _share_trainer_limits(stage: Object, trainer: Object) -> None:
         stage["resources"]["limits"] = gpus | stage["resources"].get("limits", {})
 
 
-def _share_disk_limits(stage: Object, pod: Object) -> None:
-    """Passes the pod's ephemeral storage to stage. The downward API also shows what the cluster has set by default.
+def _request_planned_disk(trainer: Object, owner: Object) -> None:
+    """Requests the planned disk for a job that has run out of it, unless the job names an amount itself.
 
-    Nothing is requested unless the user does so: Kueue admits no pod that requests a resource which its queue lacks.
+    Not with Kueue, which admits no pod that requests a resource which its queue lacks.
     """
-    volume = next(volume for volume in pod["volumes"] if volume["name"] == "work").get("emptyDir")
-    if volume is None or volume.get("medium"):
-        return
+    size = (owner.get("status") or {}).get("requestedDiskBytes")
+    resources = trainer["resources"]
+    is_named = any("ephemeral-storage" in resources.get(side, {}) for side in ("requests", "limits"))
+    if size and not is_named and QUEUE_LABEL not in owner["metadata"].get("labels", {}):
+        resources["requests"] = resources.get("requests", {}) | {"ephemeral-storage": str(size)}
+
+
+def _share_disk_limits(stage: Object, volume: Object) -> None:
+    """Passes the pod's ephemeral storage to stage. The downward API also shows the cluster's defaults."""
     sources = {
         "disk_request": ("trainer", "requests"),
         "disk_limit": ("trainer", "limits"),
@@ -230,7 +237,10 @@ def pod_template(owner: Object, job: FineTuneJob, attempt: int, config: Config) 
         for name in _REQUESTS:
             _add_default_requests(containers[name], job.spec)
         _share_trainer_limits(containers["stage"], containers["trainer"])
-        _share_disk_limits(containers["stage"], pod["spec"])
+        work = next(volume for volume in pod["spec"]["volumes"] if volume["name"] == "work").get("emptyDir")
+        if work is not None and not work.get("medium"):
+            _request_planned_disk(containers["trainer"], owner)
+            _share_disk_limits(containers["stage"], work)
         _add_gpu_count(containers["stage"])
         _add_gpu_count(containers["trainer"])
         reject_operator_account(pod["spec"], owner["metadata"]["namespace"], config)

@@ -223,3 +223,31 @@ def test_an_attempt_that_goes_back_to_a_checkpoint_is_not_mistaken_for_publishin
     evict(cluster, final_report=stored(100).model_copy(update={"progress": Progress.at(1000, 1000, 1.5)}))
     stage = [{"name": "stage", "state": ended(20, code=0, report=stored(100))}]
     assert cluster.step(pod(0, attempt=1, initContainerStatuses=stage), pod(1, attempt=1)).phase == "Training"
+
+
+@pytest.mark.parametrize(
+    ("cause", "resources", "requested"),
+    [
+        ("OutOfDisk", {}, str(40 * 2**30)),
+        ("OutOfDisk", {"requests": {"ephemeral-storage": "5Gi"}}, "5Gi"),
+        ("OutOfDisk", {"limits": {"ephemeral-storage": "5Gi"}}, None),
+        ("Crashed", {}, None),
+    ],
+)
+def test_a_job_that_ran_out_of_disk_requests_what_was_planned(cause, resources, requested):
+    cluster = FakeCluster(resources=resources)
+    cluster.step()
+    crash(cluster, cause, Report(planned_disk_bytes=40 * 2**30))
+    (trainer,) = cluster.jobs[-1]["spec"]["template"]["spec"]["containers"]
+    assert trainer["resources"]["requests"].get("ephemeral-storage") == requested
+
+
+def test_a_plan_that_stage_refuses_is_requested_too_but_not_from_a_queue():
+    refused = ended(1, cause="OutOfDisk", report=Report(planned_disk_bytes=2**30))
+    for labels, requested in (({}, str(2**30)), ({QUEUE_LABEL: "gpus"}, None)):
+        cluster = FakeCluster(labels)
+        cluster.step(staging(0, refused, phase="Failed"))
+        await_next_attempt(cluster)
+        (trainer,) = cluster.jobs[-1]["spec"]["template"]["spec"]["containers"]
+        assert cluster.plan.status.restarts == 1
+        assert trainer["resources"]["requests"].get("ephemeral-storage") == requested

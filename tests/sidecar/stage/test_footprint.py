@@ -34,14 +34,14 @@ def test_the_notice_names_what_an_eviction_loses_and_both_cures_work():
 
 @pytest.mark.parametrize(
     ("requested", "capacity", "notice"),
-    [(0, 1000, "more than it requests"), (100, 100, "while uploads lag"), (314, 314, None), (None, 1000, None)],
+    [(0, 1000, "more than it requests"), (100, 100, "while uploads lag"), (300, 300, None), (None, 1000, None)],
 )
 def test_a_pod_that_may_run_out_of_disk_is_told_what_to_set(requested, capacity, notice, tmp_path):
     pod = placement(tmp_path).model_copy(update={"disk_request": requested and requested * GIB})
     space = Space(GIB, capacity * GIB, "its limit is", "resources.limits.ephemeral-storage")
     notices = full_8b().check_disk(pod, space)
     assert len(notices) == bool(notice)
-    assert all(notice in text and text.endswith("ephemeral-storage to 314Gi") for text in notices)
+    assert all(notice in text and text.endswith("ephemeral-storage to 300Gi") for text in notices)
 
 
 def test_stage_refuses_a_limit_that_one_checkpoint_exceeds_before_it_writes_to_the_output(

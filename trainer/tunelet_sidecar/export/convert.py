@@ -17,7 +17,8 @@ from tunelet_model.peft_layout import peft_name, to_peft
 from tunelet_model.saved_adapter import published_config
 from tunelet_model.text_only_names import published_name
 from tunelet_model.weights import INDEX, StoredWeights
-from tunelet_sidecar.export.tensor_files import SHARD_BYTES, write_file, write_shards
+from tunelet_sidecar.export.shards import PushShard
+from tunelet_sidecar.export.tensor_files import NamedTensors, write_file, write_shards
 from tunelet_sidecar.export.whole_model import as_in_base, has_weights, to_hub_layout
 
 
@@ -35,7 +36,13 @@ def needs_base_weights(checkpoint: Path, model_dir: Path) -> bool:
     return bool(unused)
 
 
-def convert(checkpoint: Path, target: Path, shard_bytes: int = SHARD_BYTES, model_dir: Path | None = None) -> None:
+def convert(
+    checkpoint: Path,
+    target: Path,
+    shard_bytes: int | None = None,
+    model_dir: Path | None = None,
+    push: PushShard | None = None,
+) -> None:
     """Writes the checkpoint's weights and configuration to `target`, with the graph prefix's projection if any.
 
     With the base model in `model_dir`, the result has its class and names, and a whole model has all of its weights.
@@ -53,11 +60,12 @@ def convert(checkpoint: Path, target: Path, shard_bytes: int = SHARD_BYTES, mode
     if (target / ADAPTER_CONFIG).exists():
         _write_adapter(stored, names, target, model_dir)
     elif model_dir and has_weights(model_dir):
-        _write_with_base(stored, names, target, shard_bytes, model_dir)
+        write_shards(_with_base(stored, names, target, model_dir), target, shard_bytes, push)
     else:
         model = meta_model(target, stored_dtype(target))
         dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-        write_shards(to_hub_layout(model, names, lambda name: stored.read(name, dtypes[name])), target, shard_bytes)
+        tensors = to_hub_layout(model, names, lambda name: stored.read(name, dtypes[name]))
+        write_shards(tensors, target, shard_bytes, push)
 
 
 def _write_adapter(stored: StoredTensors, names: list[str], target: Path, model_dir: Path | None) -> None:
@@ -73,7 +81,8 @@ def _write_adapter(stored: StoredTensors, names: list[str], target: Path, model_
     write_file(adapter, target / ADAPTER_WEIGHTS, map(peft_name, stored_names))
 
 
-def _write_with_base(stored: StoredTensors, names: list[str], target: Path, shard_bytes: int, model_dir: Path) -> None:
+def _with_base(stored: StoredTensors, names: list[str], target: Path, model_dir: Path) -> NamedTensors:
+    """Returns the trained tensors and the rest of the base model's, and gives `target` the published class."""
     dtype = stored_dtype(target)
     base_model = meta_model(model_dir, dtype)
     base = StoredWeights(model_dir, base_model, "The base model")
@@ -95,4 +104,4 @@ def _write_with_base(stored: StoredTensors, names: list[str], target: Path, shar
             return stored.read(stored_names[name], tensors[name].dtype)
         return base.read(name, tensors[name].dtype)
 
-    write_shards(as_in_base(model, {*stored_names, *untrained}, read, base), target, shard_bytes)
+    return as_in_base(model, {*stored_names, *untrained}, read, base)

@@ -11,6 +11,7 @@ from tunelet_model.fingerprint import check_base
 from tunelet_sidecar.export.convert import convert
 from tunelet_sidecar.export.generation_config import GENERATION_CONFIG, write_generation_config
 from tunelet_sidecar.export.merge import merge
+from tunelet_sidecar.export.shards import PushShard
 from tunelet_sidecar.export.verify import verify
 from tunelet_sidecar.export.whole_model import copy_processor_files
 
@@ -41,25 +42,32 @@ class Exporter:
         self._prefix_width = prefix_width
         _pin_mmap_threshold()
 
-    def export(self, checkpoint: Path, target: Path, on_weights: Callable[[], None] = lambda: None) -> None:
+    def export(
+        self,
+        checkpoint: Path,
+        target: Path,
+        on_weights: Callable[[], None] = lambda: None,
+        push: PushShard | None = None,
+    ) -> None:
         """Writes the checkpoint's verified weights, the tokenizer and the generation config to `target`.
 
-        It calls `on_weights` once the safetensors files are written, before it verifies them.
+        It calls `on_weights` once the safetensors files are written, before it verifies them. With `push`, all but
+        the last shard of a whole model are only mounted in `target`.
         """
-        convert(checkpoint, target, model_dir=self._model_dir)
+        convert(checkpoint, target, model_dir=self._model_dir, push=push)
         on_weights()
         verify(target, self._model_dir, self._prefix_width)
         shutil.copytree(self._tokenizer, target, dirs_exist_ok=True)
         copy_processor_files(self._model_dir, target)
         write_generation_config(self._stop_tokens, target, self._model_dir)
 
-    def merge(self, export: Path, target: Path) -> None:
+    def merge(self, export: Path, target: Path, push: PushShard | None = None) -> None:
         """Writes the base model with the adapter of `export` merged in to `target`, and verifies it.
 
         The tokenizer is copied from the export, because the base model's may have changed since training.
         """
         check_base(export, self._model_dir, self._spec.model.uri)
-        merge(export, self._model_dir, self._spec, target)
+        merge(export, self._model_dir, self._spec, target, push)
         verify(target, self._model_dir, self._prefix_width)
         shutil.copytree(export, target, ignore=shutil.ignore_patterns(*_NOT_COPIED_TO_MERGED), dirs_exist_ok=True)
         copy_processor_files(self._model_dir, target)

@@ -7,6 +7,7 @@ before `final/`, and skips a folder that is already stored.
 import pkgutil
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,7 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, PREPARED, RECEIPTS, STACKS, TENSORBOARD
 from tunelet_pod.process import log
 from tunelet_sidecar.export import formats
+from tunelet_sidecar.export.shards import PushShard
 
 if TYPE_CHECKING:
     from tunelet_sidecar.export.exporter import Exporter
@@ -60,6 +62,8 @@ class FinalExport:
     exporter: "Exporter"
     scratch: Path
     """Where the converted folders are kept."""
+    push_shard: Callable[[str], PushShard | None] = lambda _name: None
+    """Given a format's name, returns the means to keep its full shards off the disk."""
     _converted: set[str] = field(default_factory=set, init=False)
 
     def converted(self, output_format: Format) -> Path:

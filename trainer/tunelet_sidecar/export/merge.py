@@ -21,6 +21,7 @@ from tunelet_model.quantization import fake_quantize, quantizable
 from tunelet_model.saved_adapter import SavedAdapter
 from tunelet_model.weights import StoredWeights
 from tunelet_pod.workdir import read
+from tunelet_sidecar.export.shards import PushShard
 from tunelet_sidecar.export.tensor_files import write_shards
 from tunelet_sidecar.export.whole_model import as_in_base
 
@@ -150,11 +151,11 @@ class _Merger:
             )
 
 
-def merge(export: Path, model_dir: Path, spec: Spec, target: Path) -> None:
+def merge(export: Path, model_dir: Path, spec: Spec, target: Path, push: PushShard | None = None) -> None:
     """Writes the base model in `model_dir` with the adapter of `export` merged in, in the dtype of training."""
     target.mkdir(parents=True, exist_ok=True)
     merger = _Merger(export, model_dir, spec)
-    write_shards(as_in_base(merger.model, merger.names, merger.merged_weight, merger.base), target)
+    write_shards(as_in_base(merger.model, merger.names, merger.merged_weight, merger.base), target, push=push)
     merger.check_all_used()
     save_configuration(merger.model, merger.dtype, target)
     if (export / PROJECTION_FILE).exists():

@@ -25,13 +25,15 @@ def export_progress(task: Task | None, spec: Spec, model: ModelSize, output: Out
     export = Export.of(export_size(spec, model))
     if task is None:
         return export
+    stored = output.store.sizes(task.name)
     if task.is_upload:
         export.task = f"Uploading and verifying {task.name}/"
-        export.total_bytes = _bytes_in(task.folder)
-        done = sum(output.store.sizes(task.name).values())
+        pushed_shards = sum(size for name, size in stored.items() if not (task.folder / name).exists())
+        export.total_bytes = pushed_shards + _bytes_in(task.folder)
+        done = sum(stored.values())
     else:
         export.task = f"Converting step {task.step} to {task.name}/"
         export.total_bytes = model.exported_bytes if task.name in all_formats() else export_bytes(spec, model)
-        done = _bytes_in(task.folder)
+        done = sum(stored.values()) + _bytes_in(task.folder)
     export.done_bytes = min(done, export.total_bytes)
     return export

@@ -17,8 +17,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tunelet_model.weights import INDEX
+from tunelet_pod.mounts import unmount
+from tunelet_sidecar.export import shards
+from tunelet_sidecar.export.shards import PushedShards, PushShard
 
-SHARD_BYTES = 2 * 2**30
 _HEADER_LENGTH_BYTES = 8
 # Enough for some 600 tensors. A shard also ends when its header is full.
 _SHARD_HEADER_BYTES = 2**17
@@ -106,8 +108,12 @@ def write_file(tensors: NamedTensors, path: Path, names: Iterable[str] | None = 
     return _write(tensors, path, sum(map(_entry_bytes, names)))
 
 
-def write_shards(tensors: NamedTensors, folder: Path, limit: int = SHARD_BYTES) -> None:
-    """Writes sharded safetensors files and their index. Only a shard of a single tensor exceeds `limit` bytes."""
+def write_shards(tensors: NamedTensors, folder: Path, limit: int | None = None, push: PushShard | None = None) -> None:
+    """Writes sharded safetensors files and their index. Only a shard of a single tensor exceeds `limit` bytes.
+
+    With `push`, each shard but the last leaves the disk before the next is written.
+    """
+    max_bytes = limit or shards.SHARD_BYTES
     source = iter(tensors)
     # The next tensor, if any. It is popped from a list so that no variable keeps it alive after it is written.
     lookahead = list(islice(source, 1))
@@ -118,22 +124,27 @@ def write_shards(tensors: NamedTensors, folder: Path, limit: int = SHARD_BYTES) 
         while lookahead:
             tensor_bytes = lookahead[0][1].nbytes
             entries_bytes += _entry_bytes(lookahead[0][0])
-            if entries_bytes > _SHARD_HEADER_BYTES or (shard_bytes and shard_bytes + tensor_bytes > limit):
+            if entries_bytes > _SHARD_HEADER_BYTES or (shard_bytes and shard_bytes + tensor_bytes > max_bytes):
                 return
             shard_bytes += tensor_bytes
             yield lookahead.pop()
             lookahead.extend(islice(source, 1))
 
-    shards: list[dict[str, int]] = []
+    unmount(folder)
+    pushed = PushedShards(push) if push else None
+    written: dict[str, dict[str, int]] = {}
     while lookahead:
-        shards.append(_write(next_shard(), folder / f"shard-{len(shards)}", _SHARD_HEADER_BYTES))
+        path = folder / f"model-{len(written) + 1:05d}.safetensors"
+        written[path.name] = _write(next_shard(), path, _SHARD_HEADER_BYTES)
+        if pushed and lookahead:
+            pushed.add(path)
 
-    # A shard's final name includes the number of shards.
     weight_map: dict[str, str] = {}
-    for number, sizes in enumerate(shards):
-        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
-        (folder / f"shard-{number}").rename(folder / file)
-        weight_map |= dict.fromkeys(sizes, file)
-    total_size = sum(sum(sizes.values()) for sizes in shards)
+    for name, sizes in written.items():
+        file = folder / name
+        if not pushed or len(written) == 1:  # The usual name has the number of shards, which a push cannot wait for.
+            file = file.rename(file.with_stem(f"{file.stem}-of-{len(written):05d}"))
+        weight_map |= dict.fromkeys(sizes, file.name)
+    total_size = sum(sum(sizes.values()) for sizes in written.values())
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -6,7 +6,6 @@ It must have exactly the tensors that peft or transformers will look for, with f
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Set
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -36,8 +35,8 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 
 def _stored_tensors(export: Path) -> dict[str, StoredTensor]:
-    files = files_in(export)
-    headers = read_headers(files, [name for name in files if fnmatchcase(name, "model*.safetensors")])
+    """Returns the tensors of the shards that are on the disk."""
+    headers = read_headers(files_in(export), [path.name for path in export.glob("model*.safetensors")])
     return {key: stored for header in headers.values() for key, stored in header.items()}
 
 

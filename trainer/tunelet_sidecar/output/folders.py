@@ -137,12 +137,17 @@ class Output(OutputReader):
             raise JobError(Reason.STORAGE_UNAVAILABLE, f"Another process is writing {self.store.uri(key)}")
         self.intents.delete_fulfilled(folder, sizes_of(manifest.files))
 
-    def publish(self, source: Path, folder: str, step: int, provenance: Provenance, guard: Guard) -> None:
-        """Uploads a local folder, reads every file back to verify its checksum, and then commits the folder."""
+    def upload_verified(self, source: Path, folder: str, guard: Guard) -> Files:
+        """Uploads a local folder's files, and reads each back to verify its checksum."""
         files = self.upload(source, folder, guard)
         corrupted = self.mismatched(folder, files)
         if corrupted:
             raise JobError(Reason.STORAGE_UNAVAILABLE, f"{self.store.uri(folder)}/{corrupted[0]} is not what was sent")
+        return files
+
+    def publish(self, source: Path, folder: str, step: int, provenance: Provenance, guard: Guard) -> None:
+        """Uploads and verifies a local folder, and then commits it."""
+        files = self.upload_verified(source, folder, guard)
         self.commit(folder, Manifest(step=step, files=files, provenance=provenance), guard)
 
     def abort_uploads(self, guard: Guard = lambda: None) -> None:

@@ -28,12 +28,14 @@ from tunelet_api.stored import (
     parse_metrics,
     step_folder,
 )
+from tunelet_pod.mounts import is_mounted
 from tunelet_pod.process import deferring_gc, failure_of, log
 from tunelet_pod.workdir import Staged, WorkDir, read
 from tunelet_sidecar.export.card import PLOT, model_card
 from tunelet_sidecar.export.checkpoint_files import background_checks, fetch_checkpoint
 from tunelet_sidecar.export.format import FinalExport, Format, wanted_formats
 from tunelet_sidecar.export.plot import loss_plot
+from tunelet_sidecar.export.shards import PushShard
 from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.destination import Destination, OutputDestination
 from tunelet_sidecar.output.folders import Guard, Output
@@ -94,6 +96,7 @@ class Publisher:
         """What it has last begun, for another thread to report on."""
         # What the scratch folder holds, so that a retried upload converts nothing again.
         self._exported_step: int | None = None
+        self._exported_name: str | None = None
         self._final_export: FinalExport | None = None
 
     def advance(self, checkpoints: dict[int, bool]) -> bool:
@@ -122,12 +125,15 @@ class Publisher:
         """Converts the final export to each output format that the job wants and has not published, and pushes it."""
         source = self._final_export
         if source is None or source.step != step:
-            source = FinalExport(export, step, self._spec, self._exporter, self._work.scratch / "formats")
+            scratch = self._work.scratch / "formats"
+            source = FinalExport(export, step, self._spec, self._exporter, scratch, partial(self._push_shard, step))
             self._final_export = source
         for output_format in wanted_formats(self._spec):
             if not self._destination.has(output_format.name, step):
                 self.task = Task(step, output_format.name, source.scratch / output_format.name, is_upload=False)
-                self._push(source.converted(output_format), output_format.name, step, metrics, output_format)
+                with self._discarding_if_invalid(output_format.name, step):
+                    converted = source.converted(output_format)
+                self._push(converted, output_format.name, step, metrics, output_format)
         source.delete_converted()
 
     def add_formats(self, final: Manifest) -> None:
@@ -213,17 +219,32 @@ class Publisher:
             exporter = self._exporter
         target = self._work.scratch / "export"
         download = self._work.scratch / "checkpoint"
-        if self._exported_step != step:
+        lacks_shards = is_mounted(target) and self._exported_name != name  # They are in another folder of the output.
+        if self._exported_step != step or lacks_shards:
             self._exported_step = None
             shutil.rmtree(target, ignore_errors=True)
             shutil.rmtree(download, ignore_errors=True)
             self.task = Task(step, name, target, is_upload=False)
-            with background_checks() as start_check:
+            with self._discarding_if_invalid(name, step), background_checks() as start_check:
                 checkpoint = fetch_checkpoint(self._output, step_folder(CHECKPOINTS, step), download, start_check)
-                exporter.export(checkpoint, target)
+                exporter.export(checkpoint, target, push=self._push_shard(step, name))
             shutil.rmtree(download, ignore_errors=True)
             self._exported_step = step
+            self._exported_name = name
         return target
+
+    def _push_shard(self, step: int, name: str) -> PushShard:
+        return partial(self._destination.push_shard, name=name, step=step)
+
+    @contextmanager
+    def _discarding_if_invalid(self, name: str, step: int) -> Iterator[None]:
+        """Deletes the shards that a conversion has pushed, if they or their checkpoint turn out to be invalid."""
+        try:
+            yield
+        except JobError as error:
+            if error.reason in (Reason.CHECKPOINT_INVALID, Reason.EXPORT_INVALID):
+                self._destination.discard(name, step)
+            raise
 
     def _push(self, source: Path, name: str, step: int, metrics: bytes, output_format: Format | None = None) -> None:
         """Adds the metrics, the model card and the job manifest to a converted folder, and pushes it."""
@@ -238,4 +259,5 @@ class Publisher:
         YAML().dump(job.for_record(), source / JOB_FILE)
         self.task = Task(step, name, source, is_upload=True)
         uri = self._destination.push(source, name, step)
+        self._exported_name = None  # Its shards now belong to a complete folder, which may be pruned.
         log.info("Published %s", uri)

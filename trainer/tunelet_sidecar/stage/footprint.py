@@ -11,7 +11,7 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ModelSize
 from tunelet_pod.space import Space, gibibytes, quantity_for
-from tunelet_sidecar.export.sizing import export_bytes, export_size, needs_export_pod
+from tunelet_sidecar.export.sizing import export_on_disk, export_size, needs_export_pod
 
 TRANSFER_RATE = 0.5e9
 """The bytes per second that a pod is assumed to move to or from the object store."""
@@ -56,13 +56,15 @@ class Footprint:
     def final_export_on_disk(self) -> int:
         """What pod 0 converts at the end. It is nothing if an export pod does that."""
         size = export_size(self.spec, self.model)
-        return 0 if needs_export_pod(self.export_pod, size) else size.converted_bytes
+        if needs_export_pod(self.export_pod, size):
+            return 0
+        return export_on_disk(self.spec, self.model, with_formats=True)
 
     @property
     def exports_on_disk(self) -> int:
         """The most that pod 0 converts at a time."""
-        periodic = export_bytes(self.spec, self.model) if self.spec.checkpoint.export == "every" else 0
-        return max(periodic, self.final_export_on_disk)
+        periodic = export_on_disk(self.spec, self.model, with_formats=False)
+        return max(periodic if self.spec.checkpoint.export == "every" else 0, self.final_export_on_disk)
 
     @property
     def disk(self) -> int:

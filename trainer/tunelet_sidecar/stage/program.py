@@ -10,13 +10,14 @@ import time
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Progress, Report, shortened
+from tunelet_api.spec.values import amount
 from tunelet_api.stored import CHECKPOINTS, Preflight, Provenance
 from tunelet_data.sampler import steps_per_epoch
 from tunelet_data.token_store import open_examples
 from tunelet_pod.environment import merges_quantized, set_up_libraries
 from tunelet_pod.process import deferring_gc, disable_torch, failure_of, finish, log, start_logging
 from tunelet_pod.signals import on_stop
-from tunelet_pod.space import Space
+from tunelet_pod.space import Space, quantity_for
 from tunelet_pod.workdir import Staged, WorkDir, write
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
@@ -141,6 +142,8 @@ def _check_footprint(work: WorkDir, preflight: Preflight) -> list[str]:
     """Refuses a pod whose disk is too small. Returns notices about the disk and the grace period."""
     space = Space.of(work.placement)
     footprint = Footprint(work.job.spec, preflight.size, space.used, work.placement.export_pod)
+    # Written now, so that the operator learns of it also if the disk is refused.
+    write(work.storage_file, Report(planned_disk_bytes=amount(quantity_for(footprint.disk))))
     return [*footprint.check_disk(work.placement, space), *footprint.eviction_notices()]
 
 
@@ -177,6 +180,7 @@ def _first_report(
         progress=Progress.after(history, staged.total_steps),
         notices=shortened([*resume_notices, *notices]),
         data=staged.data,
+        planned_disk_bytes=work.report().planned_disk_bytes,
         resumed_from_step=step or None,
         checkpoint=output.checkpoint(step) if step else None,
     )

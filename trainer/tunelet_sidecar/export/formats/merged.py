@@ -20,7 +20,7 @@ class Merged(Format):
         return spec.output.merged
 
     def convert(self, source: FinalExport, target: Path) -> None:
-        source.exporter.merge(source.folder, target)
+        source.exporter.merge(source.folder, target, source.push_shard(self.name))
 
 
 FORMAT = Merged()
