@@ -88,7 +88,7 @@ class Reason(StrEnum):
     )
     CHECKPOINT_DAMAGED = "CheckpointDamaged", Retry.COUNTED, "The next attempt resumes from the previous checkpoint."
     HUB_UNAVAILABLE = "HubUnavailable", Retry.COUNTED, "Check the network and any proxy, or copy the files to s3://."
-    INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job starts."
+    INPUTS_DIFFER = "InputsDiffer", Retry.COUNTED, "Do not change the data or the model while the job runs."
     OUTPUT_CHANGED = "OutputChanged", Retry.COUNTED, "Give each job a different output.uri."
     PEER_LOST = "PeerLost", Retry.COUNTED, "Check the network between the pods."
     NODE_PRESSURE = "NodePressure", Retry.COUNTED, "Request enough memory in resources."

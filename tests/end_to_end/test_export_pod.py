@@ -59,11 +59,13 @@ def test_two_pods_hand_over_and_a_killed_export_loses_nothing(job_in, by_the_sid
     killed = run_job(job, code=70, before=die_before_final_is_complete)
     assert "export" in killed.log.splitlines()[-1]
     assert not (tmp_path / "out/final/manifest.json").exists()
+    assert list(tmp_path.glob("out/prepared/*/manifest.json")), "a replacement would have to read the data again"
 
     log = run_job(job).log
 
     assert "gradNorm" not in log
     assert "left to a pod without GPUs" in log
+    assert not list(tmp_path.glob("out/prepared/*/*"))
     assert_same_result(tmp_path / "out", by_the_sidecar)
 
 

@@ -168,13 +168,23 @@ def _quantity(resource: str, amount: int) -> str:
     return str(amount) if resource == "cpu" else f"{-(-amount // 2**20)}Mi"
 
 
+def _check_merged(pod: Object, users_template: Object) -> None:
+    """Refuses mistakes that Kubernetes would ignore, or reject only once training has ended."""
+    if users_template.keys() - {"metadata", "spec"}:
+        raise JobError(Reason.INVALID_SPEC, "exportPod.template may have only metadata and spec")
+    if not all(container.get("image") for container in (*pod["spec"]["initContainers"], *pod["spec"]["containers"])):
+        raise JobError(Reason.INVALID_SPEC, "exportPod.template adds a container without an image; its own is export")
+
+
 def template(owner: Object, job: FineTuneJob, attempt: int, size: ExportSize, config: Config) -> Object:
     """Builds the export pod's template. Raises JobError if the user's `exportPod.template` is malformed."""
     training = pod_template(owner, job, attempt, config)
     section = job.spec.export_pod
     try:
         base = _derive(training)
-        pod = merge_template(base, section.template or {}) if section else base
+        users_template = (section.template if section else None) or {}
+        pod = merge_template(base, users_template)
+        _check_merged(pod, users_template)
         sidecar = next(container for container in training["spec"]["initContainers"] if container["name"] == "sidecar")
         limited = set(sidecar["resources"].get("limits", {}))
         _add_resources(pod["spec"], size, limited, _may_request_disk(owner, training))

@@ -142,3 +142,11 @@ def test_a_bad_template_is_refused_before_training(pod_spec):
 def test_it_does_not_inherit_the_size_limit_of_a_training_pods_work_directory():
     pod = export_pod({"volumes": [{"name": "work", "emptyDir": {"sizeLimit": "1Gi"}}]})
     assert {"name": "work", "emptyDir": {}} in pod["volumes"]
+
+
+@pytest.mark.parametrize(
+    "template", [{"nodeSelector": {"pool": "cpu"}}, {"spec": {"containers": [{"name": "sidecar", "env": []}]}}]
+)
+def test_a_template_that_kubernetes_would_ignore_or_reject_later_is_refused(template):
+    with pytest.raises(JobError, match=r"exportPod\.template (may have only|adds a container)"):
+        export_job(exportPod={"template": template})

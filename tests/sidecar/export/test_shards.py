@@ -119,3 +119,16 @@ def test_the_stored_shards_are_verified_and_an_invalid_export_leaves_none(traine
     with pytest.raises(JobError, match="not finite"):
         publish()
     assert not bucket.store.sizes("out/final")
+
+
+def test_an_outage_of_the_hub_during_the_checks_costs_only_that_export(trained, monkeypatch):
+    bucket, work, stored, _ = trained(method="full")
+
+    def unavailable(*_):
+        raise JobError(Reason.HUB_UNAVAILABLE, "The Hub is down")
+
+    monkeypatch.setattr(exporter, "verify", unavailable)
+    publisher = Publisher(work, stored)
+    assert publisher.advance(stored.steps("checkpoints"))
+    assert "HubUnavailable" in publisher.failed_exports[1]
+    assert not bucket.store.sizes("out/exports")

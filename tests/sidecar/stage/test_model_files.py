@@ -2,15 +2,17 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from huggingface_hub import constants
 
 from tests.kit.http_proxy import HttpProxy
 from tests.kit.manifests import spec_of
 from tests.kit.ranged import Bucket
 from tests.kit.work import work_dir
+from tunelet_api.reasons import JobError, Reason
 from tunelet_model.safetensors_header import read_headers
 from tunelet_pod.mounts import files_in
-from tunelet_sidecar.stage.model_files import fetch_model, stage_model
+from tunelet_sidecar.stage.model_files import fetch_model, remote_weights, stage_model
 
 WEIGHTS = "model.safetensors"
 
@@ -54,3 +56,20 @@ def test_a_pod_reads_a_model_on_the_hub_by_range(tmp_path, monkeypatch):
     assert not list(folder.glob("*.safetensors"))
     (stored,) = read_headers(files_in(folder), [WEIGHTS]).values()
     assert stored["transformer.wte.weight"].shape == [50257, 768]
+
+
+def test_an_output_beside_the_model_is_no_change_to_it_but_replaced_weights_end_the_attempt(
+    minio, tiny_model, tmp_path
+):
+    bucket = Bucket(minio, tiny_model)
+    spec = spec_of(model={"uri": bucket.model}, storage={"endpoint": minio})
+    version = fetch_model(spec, tmp_path, None, weights=False).version
+    for name in ("claim.json", ".write-test-0", "final/config.json"):
+        bucket.store.write(f"model/{name}", b"{}")
+    weights = remote_weights(spec, None, version)[WEIGHTS]
+    assert weights.read(0, 8) == (tiny_model / WEIGHTS).read_bytes()[:8]
+
+    bucket.store.write(f"model/{WEIGHTS}", bytes(weights.size))
+    with pytest.raises(JobError, match="was replaced") as error:
+        weights.read(0, 8)
+    assert error.value.reason == Reason.INPUTS_DIFFER

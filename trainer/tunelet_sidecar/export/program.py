@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT, Failure
@@ -17,7 +18,7 @@ from tunelet_pod.process import deferring_gc, failure_of, finish, log, start_log
 from tunelet_pod.signals import on_stop
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.progress import export_progress
-from tunelet_sidecar.output import lock
+from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.reporter import StorageReporter
@@ -73,10 +74,9 @@ class ExportPod:
                 time.sleep(min(2**retry, _MAX_BACKOFF_SECONDS))
                 self._reporter.set_error("export", None)
 
-    def _prepare(self) -> Publisher:
-        """Takes the lock, and fetches the tokenizer and the base model."""
+    def _prepare(self, held: Claim) -> Publisher:
+        """Fetches the tokenizer and the base model."""
         work = self._work
-        held = _take_lock(work, self._output)
         assert held.preflight, "the handover has stored it"
         self._model_size = held.preflight.size
         source = FINAL if self._output.manifest(FINAL) else step_folder(CHECKPOINTS, held.resume_step)
@@ -85,13 +85,25 @@ class ExportPod:
         with deferring_gc():
             staged = restore_run(work, self._output, held.provenance)
         staged.total_steps = held.resume_step
-        return Publisher(work, self._output, staged)
+        return Publisher(work, self._output, staged, is_export_pod=True)
 
     def _publish(self) -> None:
         output = self._output
         if self._publisher is None:
-            self._publisher = self._prepare()
-        publisher = self._publisher
+            held = _take_lock(self._work, output)
+            final = output.manifest(FINAL)
+            if final is None or missing_formats(output, final, self._spec):
+                self._publisher = self._prepare(held)
+        if self._publisher:
+            self._complete(self._publisher)
+        guard = partial(lock.check_held, output, self._work.placement.gang)
+        prepared.delete(output, guard)
+        output.delete_leftovers(guard)
+        guard()  # Otherwise final/ might be another job's.
+        self._reporter.update(artifact=output.artifact())
+
+    def _complete(self, publisher: Publisher) -> None:
+        output = self._output
         while publisher.advance(output.steps(CHECKPOINTS)):
             for notice in publisher.failed_exports.values():
                 self._reporter.set_notice(notice)
@@ -100,9 +112,6 @@ class ExportPod:
             raise JobError(Reason.CHECKPOINT_DAMAGED, f"The last checkpoint in {output.store.uri()} has been removed")
         if missing_formats(output, final, self._spec):
             publisher.add_formats(final)
-        publisher.clean_up()  # A pod that was killed just after it had published final/ has not.
-        lock.check_held(output, self._work.placement.gang)  # Otherwise final/ might be another job's.
-        self._reporter.update(artifact=output.artifact())
 
     def _report_loop(self) -> None:
         while True:

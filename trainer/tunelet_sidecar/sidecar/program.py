@@ -42,6 +42,7 @@ _RETRY_SECONDS: dict[str, float] = {
     Reason.CREDENTIALS_UNAVAILABLE: 600,
     Reason.STORAGE_DENIED: 600,
     Reason.STORAGE_UNTRUSTED: 600,
+    Reason.HUB_UNAVAILABLE: 600,  # The result's checks read the base model.
     # Pruning may free space, and a proxy may answer wrongly once.
     Reason.STORAGE_FULL: 15,
     Reason.STORAGE_REFUSED: 15,

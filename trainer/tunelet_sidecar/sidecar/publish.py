@@ -51,6 +51,8 @@ if TYPE_CHECKING:
 _SKIPS_ONE_EXPORT = (
     Reason.CHECKPOINT_INVALID,
     Reason.CRASHED,
+    Reason.HUB_UNAVAILABLE,
+    Reason.MODEL_NOT_FOUND,
     Reason.OUT_OF_DISK,
     Reason.OUTPUT_IN_USE,
     Reason.STORAGE_FULL,
@@ -83,7 +85,10 @@ class Task(NamedTuple):
 class Publisher:
     """Decides what to do next from the store's listing alone, so a restarted publisher continues where one stopped."""
 
-    def __init__(self, work: WorkDir, output: Output, staged: Staged | None = None) -> None:
+    def __init__(
+        self, work: WorkDir, output: Output, staged: Staged | None = None, is_export_pod: bool = False
+    ) -> None:
+        self._is_export_pod = is_export_pod
         self._work = work
         self._spec = work.job.spec
         self._output = output
@@ -112,6 +117,8 @@ class Publisher:
         unexported = [step for step in kept if not exports.get(step) and step not in self.failed_exports]
         if self._spec.needs_reference and self._spec.checkpoint.every_steps != 1 and self._staged.total_steps > 1:
             unexported = [step for step in unexported if step != 1]  # It was saved only to keep the reference.
+        if self._is_export_pod:  # The result does not wait for the exports of earlier steps.
+            unexported = [step for step in unexported if step == self._staged.total_steps]
         if unexported and self._spec.checkpoint.export == "every":
             self._publish_export(unexported[-1])
             return True
@@ -141,10 +148,6 @@ class Publisher:
         export = self._work.scratch / FINAL
         self._output.fetch(FINAL, final, final.files, export)
         self.publish_formats(export, final.step, (export / METRICS).read_bytes())
-
-    def clean_up(self) -> None:
-        """Deletes what only an unfinished job needs."""
-        self._output.delete_leftovers(self._guard)
 
     def _prune(self, folders: list[str]) -> None:
         for folder in folders:
@@ -182,9 +185,10 @@ class Publisher:
             export = self._export(step, FINAL)
         self.publish_formats(export, step, metrics)
         self._output.abort_uploads(self._guard)
-        prepared.delete(self._output, self._guard)
+        if not self._is_export_pod:  # That pod's replacement would need it, and it has time to clean up afterwards.
+            prepared.delete(self._output, self._guard)
         self._push(export, FINAL, step, metrics)  # Last, because the pods exit once it is complete.
-        self.clean_up()
+        self._output.delete_leftovers(self._guard)
         if step != last_step:
             log.info("It is step %d, which had the lowest evalLoss", step)
 

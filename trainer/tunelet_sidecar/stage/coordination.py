@@ -59,7 +59,7 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
     ownership.record_missing_intents(output, before_lock, step, staged.total_steps, guard)
     _delete_after(step, output, guard, spec.output.overwrite)
     if origin and not step:
-        adopt(origin_checkpoints, output, provenance, guard)
+        adopt(origin_checkpoints, output, provenance, guard, origin)
         step = origin.manifest.step
         notices = origin.notices
         log.info("Resuming from step %d of %s", step, spec.checkpoint.resume_from)

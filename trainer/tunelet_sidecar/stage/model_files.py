@@ -9,18 +9,20 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
+from tunelet_api.stored import CLAIM
 from tunelet_pod.mounts import mount
 from tunelet_pod.space import require_space
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.storage import HUB_SCHEME, for_each, is_bucket, is_hub, is_path, local_path, open_bucket
 from tunelet_sidecar.storage.remote import RemoteFile
+from tunelet_sidecar.storage.transfer import FileChangedError
 
 _CONFIG_AND_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _WEIGHTS = ("*.safetensors",)
@@ -67,7 +69,9 @@ def _from_hub(spec: Spec, revision: str | None, wanted: Sequence[str], cache: Pa
 def _list_bucket(spec: Spec) -> tuple[str, dict[str, RemoteFile]]:
     """Returns the version of a model in a bucket, and its files."""
     store = open_bucket(spec.model.uri, spec.storage)
-    files = {name: file for name, file in store.files("").items() if _is_model_file(name)}
+    listed = {name: file for name, file in store.files("").items() if _is_model_file(name)}
+    # The job's output may have the same prefix.
+    files = {name: listed[name] for name in listed.keys() - {CLAIM} if _matches(name, _CONFIG_AND_TOKENIZER + _WEIGHTS)}
     versions = {name: file.version for name, file in files.items()}
     return identity.digest([store.uri(), versions]).replace(":", "-"), files
 
@@ -162,7 +166,19 @@ def remote_weights(spec: Spec, revision: str | None, version: str | None) -> dic
     found, files = _list_bucket(spec)
     if version not in (None, found):
         raise JobError(Reason.INPUTS_DIFFER, f"{uri} has changed since this attempt began")
-    return _weights_among(files)
+    return {name: _ending_attempt_if_changed(file) for name, file in _weights_among(files).items()}
+
+
+def _ending_attempt_if_changed(file: RemoteFile) -> RemoteFile:
+    """No retry brings a replaced file back. The next attempt's `stage` finds out whether the weights are the same."""
+
+    def fetch(start: int, length: int) -> bytes:
+        try:
+            return file.fetch(start, length)
+        except FileChangedError as error:
+            raise JobError(Reason.INPUTS_DIFFER, str(error)) from None
+
+    return replace(file, fetch=fetch, fetch_chunks=None)
 
 
 def stage_model(work: WorkDir, revision: str | None) -> ModelSource:

@@ -4,6 +4,7 @@ import shutil
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
@@ -12,6 +13,7 @@ from tunelet_api.stored import (
     CHECKPOINTS,
     MANIFEST,
     METRICS,
+    Files,
     Manifest,
     Provenance,
     best_of,
@@ -22,6 +24,7 @@ from tunelet_api.stored import (
 from tunelet_data.reference import covered_steps
 from tunelet_pod.process import log
 from tunelet_pod.space import require_space
+from tunelet_sidecar.output.checksums import mismatch_error
 from tunelet_sidecar.output.folders import Guard, Output, open_folder
 from tunelet_sidecar.storage import for_each, location
 
@@ -53,6 +56,19 @@ def keeps_checkpoint_on_disk(manifest: Manifest) -> bool:
 def _download(output: Output, folder: str, manifest: Manifest, target: Path) -> None:
     require_space(target, sum(file.size for file in manifest.files.values()), output.store.uri(folder))
     output.fetch(folder, manifest, manifest.files, target)
+
+
+def _shards_of(manifest: Manifest) -> Files:
+    return {name: file for name, file in manifest.files.items() if name.endswith(_SHARD)}
+
+
+def _download_without_shards(output: Output, folder: str, manifest: Manifest, target: Path) -> None:
+    """The shards are only read, to verify them."""
+    shards = _shards_of(manifest)
+    output.fetch(folder, manifest, manifest.files.keys() - shards.keys(), target)
+    damaged = output.mismatched(folder, shards)
+    if damaged:
+        raise mismatch_error(output.store.uri(f"{folder}/{damaged[0]}"))
 
 
 def fetch_checkpoint(output: Output, step: int, target: Path, verifies_shards: bool = False) -> None:
@@ -106,14 +122,14 @@ class Origin:
     notices: list[str]
 
     def fetch(self, spec: Spec, total_steps: int, target: Path) -> dict[int, Path]:
-        """Downloads the checkpoint to `target` and, with `keepBest`, the best one so far beside it.
+        """Verifies the checkpoint and, with `keepBest`, the best one so far, and downloads all but their shards.
 
-        Returns their folders by step, in order.
+        Returns their local folders by step, in order. The checkpoint's is `target`.
         """
         step = self.manifest.step
         if step > total_steps:
             raise _refusal(spec, f"is at step {step}, beyond this job's {total_steps}")
-        _download(self.parent, self.folder, self.manifest, target)
+        _download_without_shards(self.parent, self.folder, self.manifest, target)
         covered = covered_steps(target)
         if covered and covered < total_steps:
             problem = f"has the reference's log-probabilities for {covered} steps, and this job has {total_steps}"
@@ -125,7 +141,7 @@ class Origin:
         if manifest is None or not manifest.provenance.is_same_run(self.manifest.provenance):
             raise _refusal(spec, f"has no {step_name(best.step)} beside it, which evaluation.keepBest needs")
         best_target = target.with_name("best")
-        _download(self.parent, step_name(best.step), manifest, best_target)
+        _download_without_shards(self.parent, step_name(best.step), manifest, best_target)
         return {best.step: best_target, step: target}
 
 
@@ -167,11 +183,22 @@ def find_origin(spec: Spec, output: Output, data_digest: str, train_files: int) 
     return Origin(parent, folder, manifest, notices)
 
 
-def adopt(checkpoints: dict[int, Path], output: Output, provenance: Provenance, guard: Guard) -> None:
-    """Copies the checkpoints of `resumeFrom` into the output, so that later attempts need only the output."""
-    for step, source in checkpoints.items():
-        output.publish(source, step_folder(CHECKPOINTS, step), step, provenance, guard)
+def adopt(checkpoints: dict[int, Path], output: Output, provenance: Provenance, guard: Guard, origin: Origin) -> None:
+    """Copies the checkpoints of `resumeFrom` into the output, so that later attempts need only the output.
+
+    One shard at a time is on the disk. The trainer reads the copies by range.
+    """
+    for step, local in checkpoints.items():
+        source = origin.folder if step == origin.manifest.step else step_name(step)
+        manifest = origin.parent.required_manifest(source)
+        target = step_folder(CHECKPOINTS, step)
+        files: Files = {}
+        for name, shard in _shards_of(manifest).items():
+            with TemporaryDirectory(dir=local.parent) as alone:
+                require_space(Path(alone), shard.size, origin.parent.store.uri(source))
+                origin.parent.fetch(source, manifest, [name], Path(alone))
+                files |= output.upload_verified(Path(alone), target, guard)
+        files |= output.upload_verified(local, target, guard)
+        output.commit(target, Manifest(step=step, files=files, provenance=provenance), guard)
     for step in sorted(checkpoints)[:-1]:  # The trainer loads the last.
         shutil.rmtree(checkpoints[step])
-    for shard in checkpoints[max(checkpoints)].glob(f"*{_SHARD}"):  # As all pods do, it reads those by range.
-        shard.unlink()
