@@ -206,10 +206,10 @@ def test_an_export_that_fails_costs_a_notice_and_not_the_job(staged, tmp_path, m
     gang.launch(work)
     export = Exporter.export
 
-    def find_no_space_for_step_2(exporter, checkpoint, target):
+    def find_no_space_for_step_2(exporter, checkpoint, target, **options):
         if checkpoint.name == "step-00000002":
             raise OSError(errno.ENOSPC, "No space left on device")
-        export(exporter, checkpoint, target)
+        export(exporter, checkpoint, target, **options)
 
     monkeypatch.setattr(Exporter, "export", find_no_space_for_step_2)
     output = Output(open_store(work.job.spec.output.uri, work.job.spec.storage))

@@ -172,7 +172,7 @@ def _check_merged(pod: Object, users_template: Object) -> None:
     """Refuses mistakes that Kubernetes would ignore, or reject only once training has ended."""
     if users_template.keys() - {"metadata", "spec"}:
         raise JobError(Reason.INVALID_SPEC, "exportPod.template may have only metadata and spec")
-    if not all(container.get("image") for container in (*pod["spec"]["initContainers"], *pod["spec"]["containers"])):
+    if not all(container.get("image") for container in pod["spec"]["containers"]):
         raise JobError(Reason.INVALID_SPEC, "exportPod.template adds a container without an image; its own is export")
 
 

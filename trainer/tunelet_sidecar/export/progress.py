@@ -26,14 +26,15 @@ def export_progress(task: Task | None, spec: Spec, model: ModelSize, output: Out
     if task is None:
         return export
     stored = output.store.sizes(task.name)
+    pushed_shards = sum(size for name, size in stored.items() if not (task.folder / name).exists())
+    converted = pushed_shards + _bytes_in(task.folder)
     if task.is_upload:
         export.task = f"Uploading and verifying {task.name}/"
-        pushed_shards = sum(size for name, size in stored.items() if not (task.folder / name).exists())
-        export.total_bytes = pushed_shards + _bytes_in(task.folder)
+        export.total_bytes = converted
         done = sum(stored.values())
     else:
         export.task = f"Converting step {task.step} to {task.name}/"
         export.total_bytes = model.exported_bytes if task.name in all_formats() else export_bytes(spec, model)
-        done = sum(stored.values()) + _bytes_in(task.folder)
+        done = converted
     export.done_bytes = min(done, export.total_bytes)
     return export
