@@ -70,11 +70,13 @@ def test_every_read_was_announced_and_gives_the_weight_that_is_read_in_place(fam
     by_range = StoredWeights(tmp_path / "mounted", model, family)
     reads = [(name, slice(1, 3) if ".experts." in name else slice(None)) for name, _ in model.named_parameters()]
 
+    expected = {name: in_place.read(name, torch.float32, experts) for name, experts in reads}
+
     file.reads.clear()
     monkeypatch.setattr("tunelet_model.range_reader.ALONE", None)  # A read that was not announced would use it.
     with by_range.reading_ahead(reads):
         for name, experts in reads:
-            assert by_range.read(name, torch.float32, experts).equal(in_place.read(name, torch.float32, experts)), name
+            assert by_range.read(name, torch.float32, experts).equal(expected[name]), name
     assert sum(file.reads) < file.size
 
 

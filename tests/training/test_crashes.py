@@ -158,10 +158,10 @@ def assert_every_manifest_matches(s3, bucket):
             folder = key.rpartition("/")[0]
             manifest = json.loads(before)
             found = {name: content(f"{folder}/{name}") or b"" for name in manifest["files"]}
-            sums = {name: {"size": len(c), "sha256": hashlib.sha256(c).hexdigest()} for name, c in found.items()}
+            sums = {name: (len(c), hashlib.sha256(c).hexdigest()) for name, c in found.items()}
             if content(key) != before:  # Pruning takes the manifest first.
                 continue
-            assert sums == manifest["files"], folder
+            assert sums == {name: (file["size"], file["sha256"]) for name, file in manifest["files"].items()}, folder
             steps = [json.loads(line)["step"] for line in found["metrics.jsonl"].splitlines()]
             assert steps == list(range(1, len(steps) + 1))
             if "/checkpoints/" in key:
