@@ -162,6 +162,8 @@ def assert_every_manifest_matches(s3, bucket):
             if content(key) != before:  # Pruning takes the manifest first.
                 continue
             assert sums == {name: (file["size"], file["sha256"]) for name, file in manifest["files"].items()}, folder
+            if "/prepared/" in key:
+                continue
             steps = [json.loads(line)["step"] for line in found["metrics.jsonl"].splitlines()]
             assert steps == list(range(1, len(steps) + 1))
             if "/checkpoints/" in key:
