@@ -11,7 +11,7 @@ from tunelet_pod.environment import set_up_libraries
 from tunelet_pod.process import deferring_gc, failure_of, needs_bitsandbytes, start_logging
 from tunelet_pod.signals import on_stop
 from tunelet_pod.workdir import WorkDir
-from tunelet_trainer.launch.early_workers import EARLY_FLAG, Waiting
+from tunelet_trainer.launch.early_workers import EARLY_FLAG, Waiting, await_steps
 from tunelet_trainer.parallel import nccl
 
 
@@ -20,8 +20,8 @@ def _train(work: WorkDir, waiting: Waiting | None) -> None:
         # These take most of the time, and do not depend on what is staged.
         import_module("torch.distributed.fsdp")
         from tunelet_trainer.parallel.world import World
-    if waiting:
-        waiting.for_staging(work)
+    if waiting or not work.is_staged():
+        await_steps(work)
     set_up_libraries(bitsandbytes=needs_bitsandbytes(work.job.spec, work.staged.model_dir))
     with deferring_gc():
         from tunelet_trainer.loop import Trainer

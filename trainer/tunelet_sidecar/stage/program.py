@@ -40,13 +40,13 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     spec = work.job.spec
     is_leader = work.placement.node == 0
     output = Output(open_store(spec.output.uri, spec.storage))
+    if work.placement.shared_host:  # Before the output's folder is made.
+        _check_gpus(work)
     _await_credentials(output)
 
     found = lock.read_state(output)
-    if work.asks_for_gpus and found.newest is None:  # A restart leaves this to torchrun, which imports torch anyway.
-        from tunelet_model import gpus
-
-        gpus.check(work)
+    if found.newest is None:  # A restart leaves this to torchrun, which imports torch anyway.
+        _check_gpus(work)
 
     inputs = _fetch_inputs(work, found)
     data_digest = inputs.digest()
@@ -72,6 +72,13 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     staged.total_steps = max(staged.total_steps, staged.resume_step)
     work.mark_staged(staged)
     return _first_report(work, output, staged, notices, resume_notices)
+
+
+def _check_gpus(work: WorkDir) -> None:
+    if work.asks_for_gpus:
+        from tunelet_model import gpus
+
+        gpus.check(work)
 
 
 def _fetch_inputs(work: WorkDir, found: lock.OutputState) -> Inputs:

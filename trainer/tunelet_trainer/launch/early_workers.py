@@ -78,6 +78,12 @@ class EarlyWorkers:
         return subprocess.Popen(WORKER, env=environment, start_new_session=True)
 
 
+def await_steps(work: WorkDir) -> None:
+    """Waits for steps to train. `tunelet run` starts the trainer beside `stage`, and ends it if there are none."""
+    while not (work.is_staged() and work.staged.resume_step < work.staged.total_steps):
+        time.sleep(_POLL_SECONDS)
+
+
 class Waiting:
     """What an early worker waits for. It exits the process if torchrun dies before it has sent the environment."""
 
@@ -92,11 +98,6 @@ class Waiting:
             self._environment.set_result(json.loads(message))
         except ValueError:
             os._exit(1)
-
-    def for_staging(self, work: WorkDir) -> None:
-        """Waits for steps to train. `tunelet run` starts the trainer beside `stage`, and ends it if there are none."""
-        while not (work.is_staged() and work.staged.resume_step < work.staged.total_steps):
-            time.sleep(_POLL_SECONDS)
 
     def for_torchrun(self) -> None:
         """Waits for the rendezvous, and takes on the environment that torchrun gives this worker."""

@@ -27,6 +27,8 @@ def set_sync_debug_mode(mode):
 
 def view(tensor):
     """Returns the bytes of a tensor as a CPU tensor, without a copy."""
+    if tensor.is_cuda and tensor.is_conj():  # An operator would first copy it, and that copy comes here.
+        return _host_view(tensor.conj()).conj()
     return _host_view(tensor) if tensor.is_cuda else tensor
 
 
