@@ -25,7 +25,7 @@ KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
 KILL_WORKER = """
 import os, pathlib
 for path in pathlib.Path('/proc').glob('[0-9]*/cmdline'):
-    if path.read_bytes().endswith(b'tunelet_trainer.worker\\0'): os.kill(int(path.parent.name), 9)
+    if b'tunelet_trainer.worker' in path.read_bytes().split(b'\\0'): os.kill(int(path.parent.name), 9)
 """
 
 
