@@ -63,6 +63,18 @@ def test_other_pods_and_later_attempts_get_pod_0s_tokens_counts_and_notices(
     assert pods[2].report().notices == pods[0].report().notices
 
 
+def test_a_notice_about_a_file_is_given_once_beside_one_about_skipped_rows(tiny_model, tiny_data, tmp_path):
+    folder = tmp_path / "rows"
+    folder.mkdir()
+    (folder / "test.jsonl").write_text(tiny_data.read_text() + "not JSON\n")
+    (work,) = gang.work_dirs(tmp_path, tiny_model, folder, {"data": {"onBadRow": "skip"}})
+
+    notices = stage(work).notices
+
+    assert any(notice.startswith("Skipped 1 of") for notice in notices)
+    assert sum("suggests held-out data" in notice for notice in notices) == 1
+
+
 @pytest.mark.parametrize("changed", ["data", "settings", "template", "date", "code"])
 def test_whatever_decides_the_tokens_makes_a_new_dataset(changed, tiny_data, tokenized, tmp_path, monkeypatch):
     model = tiny.save_model(tmp_path / "model")

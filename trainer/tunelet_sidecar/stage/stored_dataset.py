@@ -55,7 +55,7 @@ def dataset_digest(provenance: Provenance) -> str:
 
 def record_dataset(work: WorkDir, dataset: PreparedDataset, digest: str, is_lenient: bool) -> DatasetRecord:
     """Writes the record of a dataset that has just been tokenized, and returns it."""
-    about_files = dataset.inputs.notices(work.job.spec)
+    about_files = set(dataset.inputs.notices(work.job.spec))
     record = DatasetRecord(
         digest=digest,
         file_names=[file.name for file in dataset.inputs.files()],
