@@ -12,7 +12,7 @@ from tunelet_api.schema import Record
 
 FORMAT_VERSION: Final = 1
 
-CHECKPOINT_INDEX = ".metadata"
+CHECKPOINT_INDEX: Final = ".metadata"
 CLAIM: Final = "claim.json"
 MANIFEST: Final = "manifest.json"
 METRICS: Final = "metrics.jsonl"
@@ -35,7 +35,7 @@ TENSORBOARD: Final = "tensorboard"
 
 # Patterns for the names that a job may write in each kind of folder.
 _IN_BOTH = (MANIFEST, METRICS, ADAPTER_CONFIG, TRAINED_ON, "config.json", "generation_config.json")
-_CHECKPOINT_FILES = (*_IN_BOTH, REFERENCE, ".metadata", "__*.distcp")
+_CHECKPOINT_FILES = (*_IN_BOTH, REFERENCE, CHECKPOINT_INDEX, "__*.distcp")
 _EXPORT_FILES = (
     *(*_IN_BOTH, JOB_FILE, "README.md", "loss.svg", ADAPTER_WEIGHTS, PROJECTION_FILE, "model*.safetensors*"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),

@@ -170,7 +170,7 @@ def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None)
         node = _node(work, gpu_memory)
         liger.require_gpu(spec.training, node.device)
         dataset = DatasetPipeline(spec, work.inputs, fetch_model_as=_with_local_model(spec, elsewhere)).write(work)
-        model, model_notices = preflight(work, dataset)
+        model, model_notices = preflight(work, dataset.inputs, dataset.model.folder, dataset.prefix_width)
         plan = make_plan(work, model, dataset.counts, node)
         footprint = _footprint(work, dataset, size_of(model, dataset.model.folder, node))
         for notice in (*dataset.notices, *model_notices, *footprint.eviction_notices()):

@@ -13,7 +13,7 @@ from tunelet_operator.config import Config
 from tunelet_operator.resources import names
 from tunelet_operator.resources.kueue import QUEUE_LABEL
 from tunelet_operator.resources.names import Object
-from tunelet_operator.resources.pod import pod_template, reject_operator_account
+from tunelet_operator.resources.pod import names_disk, pod_template, reject_operator_account
 from tunelet_operator.resources.pod_template import merge_template
 
 _CPUS = 2
@@ -135,8 +135,7 @@ def _may_request_disk(owner: Object, training: Object) -> bool:
     """Returns False in a Kueue queue, which never admits a resource that it lacks, unless training requests disk."""
     if QUEUE_LABEL not in as_owner(owner)["metadata"]["labels"]:
         return True
-    resources = [container.get("resources", {}) for container in training["spec"]["containers"]]
-    return any("ephemeral-storage" in found.get(side, {}) for found in resources for side in ("requests", "limits"))
+    return any(map(names_disk, training["spec"]["containers"]))
 
 
 def _add_resources(pod: Object, size: ExportSize, limited: set[str], requests_disk: bool) -> None:

@@ -156,6 +156,11 @@ def _share_trainer_limits(stage: Object, trainer: Object) -> None:
         stage["resources"]["limits"] = gpus | stage["resources"].get("limits", {})
 
 
+def names_disk(container: Object) -> bool:
+    """Returns whether a container has a request or a limit for ephemeral storage."""
+    return any("ephemeral-storage" in container.get("resources", {}).get(side, {}) for side in ("requests", "limits"))
+
+
 def _request_planned_disk(trainer: Object, owner: Object) -> None:
     """Requests the planned disk for a job that has run out of it, unless the job names an amount itself.
 
@@ -163,8 +168,7 @@ def _request_planned_disk(trainer: Object, owner: Object) -> None:
     """
     size = (owner.get("status") or {}).get("requestedDiskBytes")
     resources = trainer["resources"]
-    is_named = any("ephemeral-storage" in resources.get(side, {}) for side in ("requests", "limits"))
-    if size and not is_named and QUEUE_LABEL not in owner["metadata"].get("labels", {}):
+    if size and not names_disk(trainer) and QUEUE_LABEL not in owner["metadata"].get("labels", {}):
         resources["requests"] = resources.get("requests", {}) | {"ephemeral-storage": str(size)}
 
 

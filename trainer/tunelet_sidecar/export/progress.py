@@ -1,23 +1,13 @@
 """Measures how far the export pod's publisher is, from the sizes of the files that it has written or uploaded."""
 
-from contextlib import suppress
-from pathlib import Path
-
 from tunelet_api.report import Export
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ModelSize
+from tunelet_pod.space import folder_bytes
 from tunelet_sidecar.export.format import all_formats
 from tunelet_sidecar.export.sizing import export_bytes, export_size
 from tunelet_sidecar.output.reader import OutputReader
 from tunelet_sidecar.sidecar.publish import Task
-
-
-def _bytes_in(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):  # A shard has been renamed.
-            total += path.stat().st_size if path.is_file() else 0
-    return total
 
 
 def export_progress(task: Task | None, spec: Spec, model: ModelSize, output: OutputReader) -> Export:
@@ -27,7 +17,7 @@ def export_progress(task: Task | None, spec: Spec, model: ModelSize, output: Out
         return export
     stored = output.store.sizes(task.name)
     pushed_shards = sum(size for name, size in stored.items() if not (task.folder / name).exists())
-    converted = pushed_shards + _bytes_in(task.folder)
+    converted = pushed_shards + folder_bytes(task.folder)
     if task.is_upload:
         export.task = f"Uploading and verifying {task.name}/"
         export.total_bytes = converted

@@ -2,7 +2,7 @@
 
 1. Fetch: `DatasetPipeline` gets the input files, and the model's configuration and tokenizer.
 2. Tokenize: it streams the examples, or writes them to the work directory as a `PreparedDataset`.
-3. Preflight: `preflight.preflight` validates the job against that dataset and the model. Only this step needs torch.
+3. Preflight: `preflight.preflight` validates the job against the inputs and the model. Only this step needs torch.
 """
 
 from collections import defaultdict

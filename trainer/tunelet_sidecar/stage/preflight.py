@@ -19,8 +19,8 @@ from tunelet_model.train_model import TrainModel
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.format import wanted_formats
-from tunelet_sidecar.stage.dataset import PreparedDataset
 from tunelet_sidecar.stage.init_adapter import adapter_values, projection_values, tower_notices
+from tunelet_sidecar.stage.inputs import Inputs
 from tunelet_trainer.kernels import liger
 from tunelet_trainer.planner.plan import Node, Plan
 from tunelet_trainer.planner.sizes import sizes_of
@@ -92,14 +92,13 @@ def gpu_notices(work: WorkDir) -> list[str]:
     return gpus.check(work)
 
 
-def preflight(work: WorkDir, dataset: PreparedDataset) -> tuple[TrainModel, list[str]]:
+def preflight(work: WorkDir, inputs: Inputs, model_dir: Path, prefix_width: int | None) -> tuple[TrainModel, list[str]]:
     """Validates the job against the model. Returns the model on the meta device, and notices.
 
     It also writes the tensors of `initFrom` to `work.initial_weights`.
     """
     spec = work.job.spec
-    inputs = dataset.inputs
-    model = TrainModel(trainable_meta_model(dataset.model.folder, spec), spec, dataset.prefix_width)
+    model = TrainModel(trainable_meta_model(model_dir, spec), spec, prefix_width)
     for output_format in wanted_formats(spec):
         output_format.check_base_model(model.model, spec)
 
@@ -120,7 +119,7 @@ def preflight(work: WorkDir, dataset: PreparedDataset) -> tuple[TrainModel, list
         notices += model.adapter.notices
     if inputs.adapter:
         notices += tower_notices(model, inputs.adapter[1])
-    if inputs.adapter and dataset.prefix_width and not inputs.projection:
+    if inputs.adapter and prefix_width and not inputs.projection:
         notices.append(
             "The adapter is initialized from lora.initFrom, but the projection starts afresh: see graphPrefix.initFrom"
         )

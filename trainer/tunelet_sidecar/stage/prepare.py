@@ -16,7 +16,7 @@ from tunelet_data.sampler import total_steps
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.output.folders import Output
-from tunelet_sidecar.stage.dataset import DatasetPipeline, PreparedDataset
+from tunelet_sidecar.stage.dataset import DatasetPipeline
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.model_files import ModelSource, stage_model
 from tunelet_sidecar.stage.provenance import check_model, model_checksums, model_fingerprint
@@ -70,7 +70,7 @@ def prepare_run(
         from tunelet_sidecar.stage import preflight, stop_token  # Bad data need not wait for torch's import.
 
         preflight.check_kernels(work)
-        train_model, model_notices = preflight.preflight(work, _as_dataset(record, pipeline))
+        train_model, model_notices = preflight.preflight(work, inputs, pipeline.model.folder, record.prefix_width)
         result = Preflight(
             digest=preflight_digest(work),
             size=preflight.size_of(train_model, pipeline.model.folder, preflight.this_node(work)),
@@ -134,21 +134,6 @@ def _tokenize(work: WorkDir, pipeline: DatasetPipeline, digest: str, resumes: bo
     dataset = pipeline.write(work)
     save_tokenizer(pipeline.tokenizer, work.job.spec.data, pipeline.started_on, work.tokenizer)
     return record_dataset(work, dataset, digest, is_lenient=resumes)
-
-
-def _as_dataset(record: DatasetRecord, pipeline: DatasetPipeline) -> PreparedDataset:
-    return PreparedDataset(
-        inputs=pipeline.inputs,
-        model=pipeline.model,
-        counts=record.counts,
-        prefix_width=record.prefix_width,
-        has_dialogues=record.has_dialogues,
-        stop_token=record.stop_token,
-        stop_text=record.stop_text,
-        other_stop_tokens=record.other_stop_tokens,
-        notices=record.notices,
-        streams=(),
-    )
 
 
 def _staged(work: WorkDir, provenance: Provenance, model: ModelSource, record: DatasetRecord) -> Staged:

@@ -50,7 +50,7 @@ def _unreadable_before(step: int, output: Output) -> list[str]:
 
 def keeps_checkpoint_on_disk(manifest: Manifest) -> bool:
     """Whether each pod downloads this checkpoint. Without checksums of its chunks, only whole files can be verified."""
-    return any(not file.chunk_size for name, file in manifest.files.items() if name.endswith(_SHARD))
+    return any(not file.chunk_size for file in _shards_of(manifest).values())
 
 
 def _download(output: Output, folder: str, manifest: Manifest, target: Path) -> None:
