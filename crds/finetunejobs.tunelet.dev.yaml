@@ -497,6 +497,14 @@ spec:
                     description: 'Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. It is taken from each source, before `repeat`. Immutable.'
                     minimum: 0
                     maximum: 1
+                  test:
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    type: array
+                    description: Files or folders, read like `train`, that training never sees. The base and the result answer each row once, and `evaluation.graders` grade the answers.
                   format:
                     default: auto
                     description: Format of a row. `auto` detects it from the row's columns. Immutable.
@@ -780,7 +788,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Evaluations per epoch. The last step is always evaluated. Default: 4.'
+                    description: 'Evaluations per epoch. Step 0 and the last step are always evaluated. Default: 4.'
                   everySteps:
                     maximum: 2147483647
                     minimum: 1
@@ -794,6 +802,78 @@ spec:
                     default: false
                     description: Also report the fraction of the examples whose last answer greedy decoding reproduces token for token.
                     type: boolean
+                  earlyStopping:
+                    description: End training once `evalLoss` has stopped falling. With `keepBest`, `final/` is the best step, else the last.
+                    properties:
+                      patience:
+                        default: 3
+                        description: How many evaluations in a row may fail to improve on the best `evalLoss`, that of step 0 included.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      minDelta:
+                        default: 0.0
+                        description: By how much `evalLoss` must fall to count as an improvement.
+                        minimum: 0
+                        type: number
+                    type: object
+                  graders:
+                    items:
+                      description: Gives each generated answer a grade. Their mean is a metric of `status.scores`.
+                      properties:
+                        type:
+                          description: How an answer is graded.
+                          enum:
+                          - exact
+                          - number
+                          - json
+                          - toolCall
+                          - regex
+                          - python
+                          type: string
+                        name:
+                          maxLength: 63
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          type: string
+                          description: "The metric's name. Default: `type`."
+                      required:
+                      - type
+                      type: object
+                    maxItems: 16
+                    type: array
+                    description: 'Grade the answers that the base and the result generate for `data.test` or, without it, the validation data. Default, with `data.test`: `exact`.'
+                  maxNewTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The most tokens to generate for one answer. Default: 256.'
+                  gate:
+                    items:
+                      description: What one metric of the result must reach.
+                      properties:
+                        metric:
+                          description: A grader's name, `evalLoss`, `exactMatch` or `evalRewardAccuracy`. Naming `exact`, `number`, `json` or `toolCall` adds that grader.
+                          maxLength: 63
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          type: string
+                        atLeast:
+                          type: number
+                          description: The lowest score that passes.
+                        atMost:
+                          type: number
+                          description: The highest score that passes.
+                        overBase:
+                          type: number
+                          description: "By how much the score must be better than the base's: higher or, for `evalLoss`, lower. A negative value allows that much loss."
+                      required:
+                      - metric
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: has(self.atLeast) || has(self.atMost) || has(self.overBase)
+                        message: set atLeast, atMost or overBase
+                    maxItems: 16
+                    type: array
+                    description: 'A result that misses any of these is not released: the job fails with `GateFailed`, and has no `final/`. After an edit, the job judges again without training.'
                 type: object
                 default: {}
                 x-kubernetes-validations:
@@ -1080,7 +1160,7 @@ spec:
             x-kubernetes-validations:
             - rule: self.method == 'lora' || self.lora.rank == 8 && self.lora.alpha == 32 && self.lora.dropout == 0.0 && self.lora.targets == ["all-linear"] && self.lora.experts == false && self.lora.rslora == false && self.lora.dora == false && size(self.lora.rankPattern) == 0 && size(self.lora.alphaPattern) == 0 && size(self.lora.modulesToSave) == 0 && self.lora.bias == "none" && !has(self.lora.initFrom)
               message: 'method: full has no adapter; remove lora, or use method: lora'
-            - rule: size(self.data.validation) > 0 || has(self.data.validationFraction) || !has(self.evaluation.perEpoch) && !has(self.evaluation.everySteps) && self.evaluation.keepBest == false && self.evaluation.exactMatch == false
+            - rule: size(self.data.validation) > 0 || has(self.data.validationFraction) || !has(self.evaluation.perEpoch) && !has(self.evaluation.everySteps) && self.evaluation.keepBest == false && self.evaluation.exactMatch == false && !has(self.evaluation.earlyStopping) && !has(self.evaluation.graders) && !has(self.evaluation.maxNewTokens) && !has(self.evaluation.gate)
               message: evaluation needs data.validation or data.validationFraction
             - rule: size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)
               message: graphPrefix.validationEmbeddings needs data.validation
@@ -1168,6 +1248,27 @@ spec:
                 - uri
                 - digest
                 type: object
+              scores:
+                additionalProperties:
+                  description: One metric of the model that the job began with, and of its result.
+                  properties:
+                    base:
+                      type: number
+                      description: 'The score at step 0: of the base model, with `lora.initFrom` if that is set.'
+                    tuned:
+                      description: The score of the result.
+                      type: number
+                    low:
+                      type: number
+                      description: For a grader, the lower end of the 95% confidence interval of `tuned` less `base`.
+                    high:
+                      type: number
+                      description: The upper end of that interval.
+                  required:
+                  - tuned
+                  type: object
+                type: object
+                description: 'Each metric of the base and of the result: the model in `final/`, or the one that the gate has rejected.'
               checkpoint:
                 description: The newest complete checkpoint.
                 properties:

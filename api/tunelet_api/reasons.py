@@ -68,6 +68,12 @@ class Reason(StrEnum):
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
     RESUME_REFUSED = "ResumeRefused", Retry.NEVER, "Check checkpoint.resumeFrom, or start from lora.initFrom instead."
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
+    GATE_FAILED = (
+        "GateFailed",
+        Retry.NEVER,
+        "The checkpoints and the export are kept. After an edit of evaluation.gate, the job judges again without "
+        "training.",
+    )
     NON_FINITE_LOSS = "NonFiniteLoss", Retry.REAPPLY, "Lower training.learningRate, or set model.dtype to float32."
     OUT_OF_MEMORY = (
         "OutOfMemory",

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from tunelet_api.reasons import JobError, Reason, Retry
 from tunelet_api.schema import Record
+from tunelet_api.scores import Scores
 from tunelet_api.stored import ExportSize, StepMetrics, best_of
 
 STATUS_PORT: Final = 8470
@@ -187,6 +188,8 @@ class Facts(Record):
     # In order of importance, since the kubelet may cut off the end of a termination message.
     artifact: Artifact | None = None
     """The result, once it is converted, checked and stored."""
+    scores: Scores | None = None
+    """Each metric of the base and of the result: the model in `final/`, or the one that the gate has rejected."""
     checkpoint: StoredCheckpoint | None = None
     """The newest complete checkpoint."""
     resumed_from_step: int | None = None

@@ -85,6 +85,7 @@ class WorkDir:
         self.prepared = root / "prepared"
         self.examples = self.prepared / "examples"
         self.validation = self.prepared / "validation"
+        self.scoring_rows = self.prepared / "scoring.jsonl"
         self.tokenizer = self.prepared / "tokenizer"
         self.initial_weights = root / "first-values.safetensors"
         self.resume = root / "resume"

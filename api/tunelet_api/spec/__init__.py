@@ -2,8 +2,9 @@
 
 from tunelet_api.spec.checkpoint import Checkpoint
 from tunelet_api.spec.data import Columns, Data, Source
-from tunelet_api.spec.evaluation import Evaluation
+from tunelet_api.spec.evaluation import EarlyStopping, Evaluation, Threshold
 from tunelet_api.spec.export_pod import ExportPod
+from tunelet_api.spec.grader import Grader
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.job import CLUSTER_RULES, GROUP, KIND, PLURAL, VERSION, FineTuneJob, Spec
 from tunelet_api.spec.lora import Lora
@@ -26,9 +27,11 @@ __all__ = [
     "Columns",
     "Data",
     "DeepSpeed",
+    "EarlyStopping",
     "Evaluation",
     "ExportPod",
     "FineTuneJob",
+    "Grader",
     "GraphPrefix",
     "Lora",
     "Model",
@@ -41,5 +44,6 @@ __all__ = [
     "Source",
     "Spec",
     "Storage",
+    "Threshold",
     "Training",
 ]

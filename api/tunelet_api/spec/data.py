@@ -147,6 +147,9 @@ class Data(Section):
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. It is taken
     from each source, before `repeat`."""
+    test: Annotated[list[Uri], Field(max_length=256)] | None = None
+    """Files or folders, read like `train`, that training never sees. The base and the result answer each row once, and
+    `evaluation.graders` grade the answers."""
     format: _Format = "auto"
     """Format of a row. `auto` detects it from the row's columns."""
     columns: Columns = Columns()

@@ -14,6 +14,7 @@ from tunelet_api.spec.data import Data, names_column_cel
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_api.spec.evaluation import Evaluation
 from tunelet_api.spec.export_pod import ExportPod
+from tunelet_api.spec.grader import WITHOUT_SETTINGS, Grader
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.lora import Lora
 from tunelet_api.spec.model import Model
@@ -173,6 +174,15 @@ class Spec(Section):
     def needs_reference(self) -> bool:
         """Whether the objective compares the model with the one that the job began with."""
         return self.objective_type in WITH_REFERENCE
+
+    @property
+    def graders(self) -> list[Grader]:
+        """`evaluation.graders`, and those that the gate or `data.test` imply. Without any, no answer is generated."""
+        graders = list(self.evaluation.graders or ())
+        gated = {threshold.metric for threshold in self.evaluation.gate or ()}
+        unlisted = gated - {grader.metric for grader in graders}
+        graders += [Grader(type=name) for name in WITHOUT_SETTINGS if name in unlisted]
+        return [Grader(type="exact")] if self.data.test and not graders else graders
 
     @property
     def resolved_learning_rate(self) -> float:

@@ -1,0 +1,1 @@
+"""Scoring generated answers: the prompts, the graders, and the comparison of two models."""
