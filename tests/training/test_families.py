@@ -6,6 +6,7 @@ import os
 import tomllib
 import warnings
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from tunelet_cli.local.plan import show
 from tunelet_cli.manifest import load_job
 from tunelet_data.example import Example
 from tunelet_sidecar.export.exporter import Exporter
+from tunelet_trainer.generation import Decoder, Prompt, StopRule
 
 TESTED = tomllib.loads(Path(__file__).with_name("families.toml").read_text())
 JOBS = {
@@ -70,6 +72,22 @@ def test_loss_adapter_and_merged_model_are_those_of_the_published_class(name, bu
     assert (our_logits - published.logits(family.load())).abs().max() > 0.01
     torch.testing.assert_close(published.logits(adapted), our_logits, **EXACT)
     torch.testing.assert_close(published.logits(family.load_whole(tmp_path / "merged")), our_logits, **EXACT)
+
+
+@pytest.mark.parametrize("name", TESTED)
+def test_batched_answers_are_those_that_the_published_class_gives_to_each_prompt_alone(name, built):
+    model = built(name).load()
+    prompts = [[0, 7, 8, 9, 10, *range(20 + length, 20 + 2 * length)] for length in (1, 9, 4, 9)]
+
+    def alone(ids):
+        settings = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": families.VOCAB}
+        return model.generate(input_ids=torch.tensor([ids]), **settings)[0, len(ids) :].tolist()
+
+    unstopped = [alone(ids) for ids in prompts]
+    stop = unstopped[1][2]  # So that a row leaves the batch early.
+    expected = [str(list(takewhile(lambda token: token != stop, answer))) for answer in unstopped]
+    decoder = Decoder(model, StopRule(frozenset([stop]), "", str), max_new_tokens=5, positions=None)
+    assert [answer.text for answer in decoder.answer_all([Prompt(ids) for ids in prompts])] == expected
 
 
 @pytest.mark.parametrize("name", TESTED)

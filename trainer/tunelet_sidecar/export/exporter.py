@@ -8,8 +8,9 @@ from pathlib import Path
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, JOB_FILE, MANIFEST
 from tunelet_model.fingerprint import check_base
+from tunelet_model.stop_tokens import GENERATION_CONFIG
 from tunelet_sidecar.export.convert import convert
-from tunelet_sidecar.export.generation_config import GENERATION_CONFIG, write_generation_config
+from tunelet_sidecar.export.generation_config import write_generation_config
 from tunelet_sidecar.export.merge import merge
 from tunelet_sidecar.export.shards import PushShard
 from tunelet_sidecar.export.verify import verify

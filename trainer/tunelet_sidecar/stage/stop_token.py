@@ -11,9 +11,9 @@ import torch
 
 from tunelet_model.range_reader import ALONE, RangeReader
 from tunelet_model.ranged_safetensors import open_ranged
+from tunelet_model.stop_tokens import base_stop_tokens
 from tunelet_model.train_model import TrainModel
 from tunelet_pod.mounts import files_in
-from tunelet_sidecar.export.generation_config import base_stop_tokens
 
 # SmolLM2-135M's unused tokens have 1.000 with each other, and ordinary tokens about 0.7 with their nearest.
 _SAME_DIRECTION = 0.99

@@ -3,6 +3,8 @@
 import inspect
 from dataclasses import dataclass
 
+from transformers import PreTrainedModel
+
 from tunelet_model.compat.transformers import needs_no_mask
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.kernels import rope
@@ -26,12 +28,12 @@ class KernelPlan:
     """One for each kernel that failed its self-check."""
 
 
-def why_no_packing(train_model: TrainModel) -> str | None:
-    """Returns what makes an example's result depend on where in a packed sequence it starts.
+def why_position_matters(model: PreTrainedModel) -> str | None:
+    """Returns what makes an example's result depend on where in a packed or padded sequence it starts.
 
     No short trial shows that, since these count thousands of tokens by their index, and ignore `position_ids`.
     """
-    config = train_model.model.config.get_text_config()
+    config = model.config.get_text_config()
     if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
         return "its attention's chunks would not start with each example"
     if getattr(config, "attn_temperature_tuning", False):
@@ -79,7 +81,7 @@ def expected_plan(train_model: TrainModel) -> KernelPlan:
     """Returns the plan that results if the probe finds nothing wrong. The model may be on the meta device."""
     spec = train_model.spec
     varlen = not why_no_varlen(train_model)
-    packing = spec.data.packing and not why_no_packing(train_model)
+    packing = spec.data.packing and not why_position_matters(train_model.model)
     return KernelPlan(
         packing=packing,
         varlen_attention=varlen,

@@ -22,9 +22,9 @@ from tunelet_trainer.kernels.cross_entropy import LogitTransform, detect_logit_t
 from tunelet_trainer.kernels.plan import (
     KernelPlan,
     expected_plan,
-    why_no_packing,
     why_no_shared_prefixes,
     why_no_varlen,
+    why_position_matters,
 )
 
 # Only the second example is supervised, so its gradient must be exactly 0 at the tokens that only the first has.
@@ -197,7 +197,7 @@ def probe_kernels(
     if spec.data.packing and trial.leaks:
         lines.append("This model would mix packed examples, so they are padded instead")
     elif spec.data.packing and not expected.packing:
-        lines.append(f"Examples are padded, not packed: {why_no_packing(train_model)}")
+        lines.append(f"Examples are padded, not packed: {why_position_matters(train_model.model)}")
     if spec.training.kernels == "none":
         summary = "No optimizations: training.kernels is none"
         return replace(plan, log_lines=(summary, *lines), notices=(*probe.notices,))

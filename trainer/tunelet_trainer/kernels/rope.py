@@ -51,13 +51,21 @@ def depends_on_length(train_model: TrainModel) -> bool:
     return bool(_affected_modules(train_model))
 
 
+def varies_with_length(model: nn.Module) -> bool:
+    """Returns whether the model's frequencies change at any length."""
+    return any(map(_length_limit, model.modules()))
+
+
 class _RopeBySequence:
     """The forward pass of one rotary module. It runs once for the short sequences, and once for each long one."""
 
     def __init__(self, forward: Callable[..., Rotation], limit: int) -> None:
         self._forward = forward
         self._limit = limit
-        self._long: list[tuple[int, Tensor]] = []
+        self._long: list[tuple[int, Tensor]] | None = []
+
+    def unset_sequences(self) -> None:
+        self._long = None
 
     def set_sequences(self, sequences: Sequence[PackedSequence], input_ids: Tensor) -> None:
         self._long = []
@@ -77,6 +85,8 @@ class _RopeBySequence:
         return [part[:, :-1] for part in (rotation if isinstance(rotation, tuple) else [rotation])]
 
     def __call__(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Rotation:
+        if self._long is None:
+            return self._forward(x, position_ids, *args, **kwargs)
         parts = self._at_length(self._limit, x, position_ids, *args, **kwargs)
         for length, is_inside in self._long:
             own = self._at_length(length, x, position_ids, *args, **kwargs)
@@ -98,3 +108,9 @@ def set_sequences(model: nn.Module, sequences: Sequence[PackedSequence], input_i
     """Tells the patched modules where the next micro-batch's sequences are. It holds for the backward pass too."""
     for forward in getattr(model, "rope_by_sequence", ()):
         forward.set_sequences(sequences, input_ids)
+
+
+def unset_sequences(model: nn.Module) -> None:
+    """Has the patched modules behave as transformers' own until `set_sequences`, as generation needs."""
+    for forward in getattr(model, "rope_by_sequence", ()):
+        forward.unset_sequences()
