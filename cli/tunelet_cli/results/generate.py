@@ -1,43 +1,25 @@
-"""`tunelet generate`: loads a result with plain transformers and peft, and prompts it as it was trained."""
+"""`tunelet generate`: prompts a result as it was trained."""
 
 import json
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import date
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import BitsAndBytesConfig
 
-from tunelet_api.spec import Spec
-from tunelet_api.stored import ADAPTER_CONFIG, PROJECTION_FILE
+from tunelet_api.stored import PROJECTION_FILE
 from tunelet_cli.manifest import UserError
-from tunelet_cli.results.convert import explain_missing_base_model, is_checkpoint, restore_spec
 from tunelet_cli.results.fetch import Result
+from tunelet_cli.results.loading import LocalResult, open_result
 from tunelet_cli.terminal import printable
-from tunelet_data.chat.defaults import default_system_prompt, without_defaults
-from tunelet_data.chat.encoder import ChatEncoder
+from tunelet_data.chat.defaults import default_system_prompt
 from tunelet_data.chat.rendering import RenderError
-from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
+from tunelet_data.chat.tokenizer import position_limit
 from tunelet_data.formats.turns import Turn
-from tunelet_model import gpus
-from tunelet_model.architecture import from_pretrained
-from tunelet_model.base import compute_dtype, meta_model
-from tunelet_model.dequantization import is_dequantized, packed_bits
-from tunelet_model.fingerprint import check_base
 from tunelet_model.graph_prefix import PrefixModel
-from tunelet_model.quantization import patch_dora
-from tunelet_model.saved_adapter import load_adapter
-from tunelet_model.weights import StoredWeights
-from tunelet_model.whole import load_whole
-from tunelet_pod.process import disable_bitsandbytes, log, needs_bitsandbytes
-from tunelet_sidecar.export.card_usage import quantization_options
-from tunelet_sidecar.stage.model_files import fetch_model
 
 
 @dataclass(frozen=True)
@@ -54,31 +36,6 @@ class Options:
     """Whether nothing else runs in this process, so that libraries which the model does not need may be hidden."""
 
 
-def _load_model(folder: Path, base: Path, spec: Spec) -> Any:
-    """Loads the result in `folder`, on a GPU if one works. For a whole model, `base` is `folder` too."""
-    problem = gpus.problem()
-    if problem and problem.has_gpu:
-        log.warning("Answering on the CPU. %s. %s", problem.cause, problem.fix)
-    device = torch.device("cpu" if problem else "cuda")
-    dtype = compute_dtype(spec, device) if device.type == "cuda" else torch.float32
-    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "use_safetensors": True}
-    if base == folder:
-        return from_pretrained(folder, **options)
-    check_base(folder, base, spec.model.uri)
-    quantization = spec.resolved().model.quantization
-    model = meta_model(base, dtype)
-    if is_dequantized(model) or (packed_bits(model) and quantization):
-        load_whole(model, StoredWeights(base, model, spec.model.uri), device, quantization)
-    else:
-        if quantization:
-            dtype_name = str(dtype).removeprefix("torch.")
-            options["quantization_config"] = BitsAndBytesConfig(**quantization_options(quantization, dtype_name))
-        model = from_pretrained(base, **options)
-    model = load_adapter(model, folder)
-    patch_dora(model)
-    return model
-
-
 def _parse_vector(text: str | None, width: int) -> torch.Tensor:
     """Returns `--vector` as a graph embedding of shape [width]."""
     try:
@@ -87,14 +44,10 @@ def _parse_vector(text: str | None, width: int) -> torch.Tensor:
         raise UserError(f"this job has a graphPrefix, so --vector must be a JSON list of {width} numbers") from None
 
 
-def _generation_settings(model: Any, tokenizer: Any, stop_tokens: list[int], temperature: float) -> dict[str, Any]:
+def _generation_settings(tokenizer: Any, eos_tokens: list[int], temperature: float) -> dict[str, Any]:
     """Returns the arguments for `model.generate`: greedy or sampled decoding that stops on any EOS token."""
-    model_eos = model.generation_config.eos_token_id
-    if not isinstance(model_eos, list):
-        model_eos = [model_eos]
-    eos_tokens = {*stop_tokens, tokenizer.eos_token_id, *model_eos} - {None}
     settings = {
-        "eos_token_id": list(eos_tokens) or None,
+        "eos_token_id": eos_tokens or None,
         "do_sample": temperature > 0,
         "repetition_penalty": 1.0,
         "pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id,
@@ -105,11 +58,12 @@ def _generation_settings(model: Any, tokenizer: Any, stop_tokens: list[int], tem
 
 
 class _Generator:
-    """Answers prompts with the result in `folder`. `today` is the date that the chat template saw in training."""
+    """Answers prompts with a result."""
 
-    def __init__(self, folder: Path, spec: Spec, today: date, scratch: Path, options: Options) -> None:
-        tokenizer = without_defaults(load_tokenizer(folder, str(folder)), spec.data, today)
-        encoder = ChatEncoder(tokenizer, spec.data, today)
+    def __init__(self, local: LocalResult, options: Options) -> None:
+        spec = local.spec
+        tokenizer = local.tokenizer
+        encoder = local.encoder
         self._tokenizer = tokenizer
         self._render = encoder.render
         self._options = options
@@ -117,22 +71,18 @@ class _Generator:
         self._system = default_system_prompt(spec.data) if options.system is None else options.system
 
         # The flags are validated before the base model is downloaded.
-        is_adapter = (folder / ADAPTER_CONFIG).exists()
-        projection = load_file(folder / PROJECTION_FILE) if spec.graph_prefix else None
+        projection = load_file(local.folder / PROJECTION_FILE) if spec.graph_prefix else None
         if options.vector and not projection:
             raise UserError("--vector is for a job with graphPrefix")
-        if options.compare and (spec.lora.bias != "none" or not is_adapter):
+        if options.compare and (spec.lora.bias != "none" or not local.is_adapter):
             raise UserError("--compare needs an adapter that can be turned off: no whole model, and no lora.bias")
         self._vector = _parse_vector(options.vector, projection["weight"].shape[1]) if projection else None
 
-        base = fetch_model(spec, scratch, None, weights=True).folder if is_adapter else folder
-        if options.owns_process and not needs_bitsandbytes(spec, base):
-            disable_bitsandbytes()
-        self._model = _load_model(folder, base, spec).eval()
+        self._model, base = local.load_model(options.owns_process)
         self._max_positions = position_limit(base)
         self._prefix_model = PrefixModel(self._model, tokenizer, projection) if projection else None
 
-        self._settings = _generation_settings(self._model, tokenizer, encoder.stop_tokens, options.temperature)
+        self._settings = _generation_settings(tokenizer, local.eos_tokens(self._model), options.temperature)
         self._stop_text = ""
         if encoder.stop_token is None and encoder.stop_text and not self._is_raw:
             self._stop_text = encoder.stop_text
@@ -191,24 +141,10 @@ def _prompts_from_stdin() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-@contextmanager
-def _explain_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise UserError('the GPU is out of memory; CUDA_VISIBLE_DEVICES="" answers on the CPU') from None
-
-
 def generate(result: Result, prompts: list[str], model: str | None, options: Options) -> None:
     """Prints the result's answer to each prompt or, given none, to each line of the standard input."""
-    with tempfile.TemporaryDirectory(prefix="tunelet-") as scratch, _explain_out_of_memory():
-        folder = result.parent.store.in_place(result.folder) or Path(scratch, "result")
-        manifest = result.fetch(folder)
-        if is_checkpoint(manifest):
-            raise UserError(f"{result.uri} is a checkpoint; name its export, or make one with `tunelet convert`")
-        spec = restore_spec(manifest, folder, model, result.storage)
-        with explain_missing_base_model():
-            generator = _Generator(folder, spec, manifest.provenance.started_on, Path(scratch), options)
+    with open_result(result, model) as local:
+        generator = _Generator(local, options)
         for prompt in prompts or _prompts_from_stdin():
             if options.compare:
                 print(f"before: {generator.answer(prompt, use_adapter=False)}\nafter:  ", end="")
