@@ -600,7 +600,7 @@ spec:
                     - fail
                     - skip
                     type: string
-                    description: 'What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows, and still fails if they are over 5% of `train`, of a source or of `validation`. Default: `fail`. Immutable.'
+                    description: 'What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows, and still fails if they are over 5% of `train`, a source, `validation` or `test`. Default: `fail`. Immutable.'
                   packing:
                     default: true
                     description: Pack examples into micro-batches without padding. It changes the speed, not the result.
@@ -617,6 +617,8 @@ spec:
                   message: each of train must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: self.validation.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('gs://') || uri.startsWith('az://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))
                   message: each of validation must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: "!has(self.test) || self.test.all(uri, (!uri.contains('://') || uri.startsWith('hf://') || uri.startsWith('s3://') || uri.startsWith('gs://') || uri.startsWith('az://') || uri.startsWith('pvc://')) && (!uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || uri.startsWith('s3://arn:')))"
+                  message: each of test must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
                 - rule: size(self.validation) == 0 || !has(self.validationFraction)
                   message: set at most one of validation, validationFraction
                 - rule: self.format != 'messages' || !(has(self.columns.prompt) || has(self.columns.input) || has(self.columns.completion) || has(self.columns.text))
@@ -822,7 +824,7 @@ spec:
                       description: Gives each generated answer a grade. Their mean is a metric of `status.scores`.
                       properties:
                         type:
-                          description: How an answer is graded.
+                          description: "What is right. `exact`: the reference's text. `number`: its last number. `json`: its JSON value, or one that fits `schema`. `toolCall`: its tool calls. `regex`: what matches `pattern`. `python`: what `code` says."
                           enum:
                           - exact
                           - number
@@ -836,9 +838,53 @@ spec:
                           pattern: ^[A-Za-z][A-Za-z0-9_-]*$
                           type: string
                           description: "The metric's name. Default: `type`."
+                        ignoreCase:
+                          type: boolean
+                          description: 'For `exact` and `regex`: upper and lower case count as the same. Default: false.'
+                        tolerance:
+                          minimum: 0
+                          type: number
+                          description: "For `number`: by how much the number may differ from the reference's. Default: 0."
+                        schema:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: 'For `json`: a JSON Schema that the answer must fit, instead of being equal to the reference.'
+                        pattern:
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                          description: "For `regex`: a Python regular expression to search the answer for. If it has a group `(?P<answer>...)`, that text must also equal the reference's."
+                        code:
+                          maxLength: 32768
+                          type: string
+                          description: "For `python`: a module with `def grade(answer, reference)`, which returns a bool or a number, higher for better. It runs in the trainer's container."
+                        timeoutSeconds:
+                          maximum: 3600
+                          minimum: 1
+                          type: integer
+                          description: 'For `python`: the time limit for one answer. Default: 30.'
                       required:
                       - type
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!has(self.ignoreCase) || self.type in ["exact", "regex"]'
+                        message: ignoreCase is for a grader of type exact or regex
+                      - rule: '!has(self.tolerance) || self.type in ["number"]'
+                        message: tolerance is for a grader of type number
+                      - rule: '!has(self.schema) || self.type in ["json"]'
+                        message: schema is for a grader of type json
+                      - rule: '!has(self.pattern) || self.type in ["regex"]'
+                        message: pattern is for a grader of type regex
+                      - rule: '!has(self.code) || self.type in ["python"]'
+                        message: code is for a grader of type python
+                      - rule: '!has(self.timeoutSeconds) || self.type in ["python"]'
+                        message: timeoutSeconds is for a grader of type python
+                      - rule: self.type != 'regex' || has(self.pattern)
+                        message: a grader of type regex needs pattern
+                      - rule: self.type != 'python' || has(self.code)
+                        message: a grader of type python needs code
+                      - rule: '!has(self.name) || !(self.name in ["evalLoss", "exactMatch", "evalRewardAccuracy"])'
+                        message: name must not be evalLoss, exactMatch, evalRewardAccuracy, which are Tunelet's own metrics
                     maxItems: 16
                     type: array
                     description: 'Grade the answers that the base and the result generate for `data.test` or, without it, the validation data. Default, with `data.test`: `exact`.'
@@ -879,6 +925,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '[has(self.perEpoch), has(self.everySteps)].filter(set, set).size() <= 1'
                   message: set at most one of perEpoch, everySteps
+                - rule: '!has(self.graders) || self.graders.all(a, self.graders.exists_one(b, (has(a.name) ? a.name : a.type) == (has(b.name) ? b.name : b.type)))'
+                  message: two graders have the same name; a grader without a name has that of its type
                 - rule: 'has(self.keepBest) ? has(oldSelf.keepBest) && self.keepBest == oldSelf.keepBest : !has(oldSelf.keepBest)'
                   message: 'evaluation.keepBest is immutable: delete the job and apply it again, or apply one with another name'
               checkpoint:
@@ -1204,6 +1252,8 @@ spec:
               message: 'data.lossOn: all does not work with objective.type other than sft: use data.lossOn: assistant'
             - rule: '!(self.evaluation.exactMatch && (has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]))'
               message: 'evaluation.exactMatch does not work with objective.type other than sft: use evalRewardAccuracy instead'
+            - rule: '!(has(self.data.test) && size(self.data.test) > 0 && has(self.graphPrefix))'
+              message: 'data.test does not work with graphPrefix: use data.validation'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
             - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('gs://') || self.output.uri.startsWith('az://') || self.output.uri.startsWith('pvc://')
@@ -1212,6 +1262,8 @@ spec:
               message: on a cluster model.uri and data.train must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: self.data.validation.all(uri, uri.contains('://') || uri.startsWith('/'))
               message: on a cluster data.validation must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
+            - rule: "!has(self.data.test) || self.data.test.all(uri, uri.contains('://') || uri.startsWith('/'))"
+              message: on a cluster data.test must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: "!has(self.data.sources) || self.data.sources.all(source, source.uri.contains('://') || source.uri.startsWith('/'))"
               message: on a cluster each uri of data.sources must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.lora) || !has(self.lora.initFrom) || self.lora.initFrom.contains('://') || self.lora.initFrom.startsWith('/'))

@@ -68,6 +68,7 @@ class Reason(StrEnum):
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
     RESUME_REFUSED = "ResumeRefused", Retry.NEVER, "Check checkpoint.resumeFrom, or start from lora.initFrom instead."
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
+    GRADER_FAILED = "GraderFailed", Retry.NEVER, "Edit evaluation.graders. No step is trained again."
     GATE_FAILED = (
         "GateFailed",
         Retry.NEVER,

@@ -43,11 +43,8 @@ def uses(spec: "Spec") -> Iterator[Use]:
 
     All three containers read the model in place. The trainer gets no other claim, and writes to none.
     """
-    prefix = spec.graph_prefix
-    graph = (prefix.embeddings, prefix.validation_embeddings, prefix.init_from) if prefix else ()
-    inputs = (*spec.data.train_uris, *spec.data.validation, *graph, spec.lora.init_from, spec.checkpoint.resume_from)
-    for uri in inputs:
-        yield from _uses_of(uri, ["stage"], writes=False)
+    for input_uri in spec.input_uris:
+        yield from _uses_of(input_uri, ["stage"], writes=False)
     for uri in (spec.model.uri, spec.model.cache):
         yield from _uses_of(uri, PROGRAMS, writes=False)
     yield from _uses_of(spec.model.cache, ["stage"], writes=True)

@@ -19,6 +19,7 @@ CLUSTER_ONLY = [
     ({"output": {"uri": "/out"}}, "on a cluster output.uri must be s3://"),
     ({"data": {"train": ["train.csv"]}}, "on a cluster model.uri and data.train must begin with"),
     ({"data": {"validation": ["test.csv"]}}, "on a cluster data.validation must begin with"),
+    ({"data": {"test": ["test.csv"]}}, "on a cluster data.test must begin with"),
     ({"data": mixed({"uri": "train.csv"})}, "on a cluster each uri of data.sources must begin with"),
     ({"graphPrefix": {"embeddings": "table.npy"}}, "on a cluster graphPrefix.embeddings must"),
 ]

@@ -59,6 +59,8 @@ SETTINGS = {
     "expertsOnCpu": {"parallel": {"expertsOnCpu": True}},
     "evaluation.exactMatch": {"evaluation": {"exactMatch": True}, "data": {"validationFraction": 0.1}},
     "output.merged": {"output": {"merged": True}},
+    "data.test": {"data": {"test": ["s3://a/test.csv"]}},
+    "graphPrefix": {"graphPrefix": {"embeddings": "s3://a/table.npy"}},
     "data.lossOn: all": {"data": {"lossOn": "all"}},
 }
 
@@ -69,6 +71,11 @@ def together(*names):
     for name in names:
         _update(sections, SETTINGS[name])
     return sections
+
+
+def graded(*graders):
+    """Returns the sections of a job with these graders."""
+    return {"data": {"validationFraction": 0.1}, "evaluation": {"graders": list(graders)}}
 
 
 _SOURCE = {"uri": "s3://a/b.csv"}
@@ -101,6 +108,23 @@ BROKEN_RULES = [
     *(
         ({"data": {"format": name, "columns": {column: 0}}}, f"format {name} has no such column as {columns}")
         for name, column, columns in _FORMATS_WITH_OTHER_COLUMNS
+    ),
+    ({"data": {"test": ["https://c/d.csv"]}}, f"each of test must be {_READABLE}"),
+    (graded({"type": "json", "ignoreCase": False}), "ignoreCase is for a grader of type exact or regex"),
+    (graded({"type": "exact", "tolerance": 0.1}), "tolerance is for a grader of type number"),
+    (graded({"type": "exact", "schema": {"type": "object"}}), "schema is for a grader of type json"),
+    (graded({"type": "exact", "pattern": "a"}), "pattern is for a grader of type regex"),
+    (graded({"type": "exact", "code": "def grade(answer): pass"}), "code is for a grader of type python"),
+    (graded({"type": "exact", "timeoutSeconds": 1}), "timeoutSeconds is for a grader of type python"),
+    (graded({"type": "regex"}), "a grader of type regex needs pattern"),
+    (graded({"type": "python"}), "a grader of type python needs code"),
+    (
+        graded({"type": "exact", "name": "evalLoss"}),
+        "name must not be evalLoss, exactMatch, evalRewardAccuracy, which are Tunelet's own metrics",
+    ),
+    (
+        graded({"type": "exact"}, {"type": "number", "name": "exact"}),
+        "two graders have the same name; a grader without a name has that of its type",
     ),
     ({"data": {"train": []}}, "set exactly one of train, sources"),
     ({"data": mixed(_SOURCE, train=["s3://a/c.csv"])}, "set exactly one of train, sources"),

@@ -1,4 +1,4 @@
-"""Finds the validation rows that are trained on too, which make `evalLoss` look better than it is.
+"""Finds the validation and test rows that are trained on too, which make a model look better than it is.
 
 Rows are compared as conversations, so a row is found in another file type or format too. Their hashes and locations
 wait on disk, and are compared a block at a time.
@@ -6,6 +6,7 @@ wait on disk, and are compared a block at a time.
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -51,12 +52,18 @@ class RowIndex:
     def record(self, stream: Preparation) -> Iterator[Example]:
         """Yields the stream's examples, and records their rows on the way."""
         for conversation, example in stream.with_rows():
-            self._hashes.write(_hash(conversation, stream.data.system_prompt))
-            self._locations.write(json.dumps(conversation.location) + "\n")  # A file's name may have a line break.
-            self._count += 1
+            self.add(conversation, stream.data.system_prompt)
             yield example
 
-    def overlap_notices(self, train: NDArray[np.int64], validation: NDArray[np.int64]) -> list[str]:
+    def add(self, conversation: Conversation, system_prompt: str | None) -> None:
+        """Records one row, which was read with this default system prompt."""
+        self._hashes.write(_hash(conversation, system_prompt))
+        self._locations.write(json.dumps(conversation.location) + "\n")  # A file's name may have a line break.
+        self._count += 1
+
+    def overlap_notices(
+        self, train: NDArray[np.int64], validation: NDArray[np.int64], is_test: bool = False
+    ) -> list[str]:
         """Returns a notice if any row at the indices `validation` equals one at the indices `train`."""
         if not len(validation):
             return []
@@ -70,14 +77,17 @@ class RowIndex:
         if not is_trained.any():
             return []
         first = self._location(int(validation[is_trained.argmax()]))
+        split, flattered = ("test", "the scores") if is_test else ("validation", "evalLoss")
         return [
-            f"{is_trained.sum()} of {len(validation)} validation rows are in the training data too, which flatters "
-            f"evalLoss; the first is {first}"
+            f"{is_trained.sum()} of {len(validation)} {split} rows are in the training data too, which flatters "
+            f"{flattered}; the first is {first}"
         ]
 
     def _location(self, index: int) -> str:
         self._locations.seek(0)
-        return str(json.loads(next(islice(self._locations, index, None))))
+        location = json.loads(next(islice(self._locations, index, None)))
+        self._locations.seek(0, os.SEEK_END)
+        return str(location)
 
 
 @contextmanager

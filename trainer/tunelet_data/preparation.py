@@ -1,6 +1,7 @@
 """Turns conversations into examples: tokenized, truncated, dropped or skipped, and counted."""
 
 import math
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,7 +18,7 @@ from tunelet_data.preferences import has_equal_answers, pair_of
 from tunelet_data.readers.graph import EmbeddingTable
 from tunelet_data.readers.values import data_error
 
-_MAX_SKIPPED_PERCENT = 5
+MAX_SKIPPED_PERCENT = 5
 _NAMED_BAD_ROWS = 3
 
 
@@ -63,6 +64,7 @@ class Preparation:
         self.notices: dict[str, None] = {}
         """An ordered set of messages for `status.notices`."""
         self.has_dialogues = False
+        self._unused_rows = array("q")
         self._equal_pairs: Counter[str] = Counter()
         self._first_equal_pair: dict[str, str] = {}
         self._shortest_partial = math.inf
@@ -73,6 +75,7 @@ class Preparation:
     def with_rows(self) -> Iterator[tuple[Conversation, Example]]:
         """Yields each example after the conversation that it was made from."""
         for conversation in self._conversations:
+            self._unused_rows.append(self.counts.rows)
             self.counts.rows += 1
             if isinstance(conversation, BadRow):
                 self._skip(conversation.error)
@@ -100,6 +103,7 @@ class Preparation:
             if has_equal_answers(example):
                 self._drop_equal_pair(conversation.location, is_cut=not has_equal_answers(untruncated))
                 continue
+            self._unused_rows.pop()
             self.counts.examples += 1
             if overlong:
                 self.counts.truncated += 1
@@ -109,10 +113,17 @@ class Preparation:
             yield conversation, example
 
         self.notices = dict.fromkeys(self._equal_pair_notices()) | self.notices
-        if 100 * self._skipped > _MAX_SKIPPED_PERCENT * self.counts.rows:
+        if 100 * self._skipped > MAX_SKIPPED_PERCENT * self.counts.rows:
             raise self._too_many_bad_rows_error()
         if not self.counts.examples:
             raise self._no_examples_error()
+
+    def conversations_again(self, conversations: Iterable[Conversation | BadRow]) -> Iterator[Conversation]:
+        """Yields each example's conversation from a second reading of the same files, without tokenizing."""
+        unused = set(self._unused_rows)
+        for number, conversation in enumerate(conversations):
+            if number not in unused and isinstance(conversation, Conversation):
+                yield conversation
 
     def _encode(self, conversation: Conversation) -> tuple[Example, list[str]]:
         """Returns the row's example, and the chat template's notices about it."""
@@ -169,7 +180,7 @@ class Preparation:
         return JobError(
             Reason.DATA_INVALID,
             f"{self._skipped} of the {self.counts.rows} rows of {self.name} are bad, and data.onBadRow skips at most "
-            f"{_MAX_SKIPPED_PERCENT}%. The first is {self.bad_rows[0]}",
+            f"{MAX_SKIPPED_PERCENT}%. The first is {self.bad_rows[0]}",
         )
 
     def _no_examples_error(self) -> JobError:

@@ -67,6 +67,8 @@ _WHOLE_TEXT = Setting("data.lossOn: all", "self.data.lossOn == 'all'", lambda sp
 _PREFERENCE = Setting(
     "objective.type other than sft", is_type_cel(PREFERENCE), lambda spec: spec.objective_type != "sft"
 )
+_TEST = Setting("data.test", "has(self.data.test) && size(self.data.test) > 0", lambda spec: spec.data.test)
+_GRAPH_PREFIX = Setting("graphPrefix", "has(self.graphPrefix)", lambda spec: spec.graph_prefix)
 
 _CANNOT_SHARD = "An 8-bit layer keeps a full copy of its weight, so it cannot be sharded."
 _MOVES_TO_GPU = "It moves every weight to the GPU."
@@ -89,5 +91,6 @@ CONFLICTS = (
     Conflict(_EXACT, _WHOLE_TEXT, "No answer is marked.", "use data.lossOn: assistant"),
     Conflict(_WHOLE_TEXT, _PREFERENCE, "Only answers are compared.", "use data.lossOn: assistant"),
     Conflict(_EXACT, _PREFERENCE, "No answer is the one right answer.", "use evalRewardAccuracy instead"),
+    Conflict(_TEST, _GRAPH_PREFIX, "Test rows have no table of embeddings.", "use data.validation"),
     Conflict(_MERGED, _FULL, "There is no adapter to merge.", "use final/, which is a whole model already"),
 )

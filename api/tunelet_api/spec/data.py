@@ -1,17 +1,15 @@
 """`spec.data`: the examples, and how they are tokenized."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
-from pydantic_core import to_jsonable_python
+from pydantic import Field
 
 from tunelet_api.schema import Rule, Section
-from tunelet_api.spec.values import INT32, Column, FreeForm, Name, Uri, all_readable, readable
+from tunelet_api.spec.values import INT32, BoundedJson, Column, Name, Uri, all_readable, readable
 
 _TEMPLATES = ["auto", "chatml", "zephyr", "alpaca", "plain", "none"]
 _PROMPT_COMPLETION = ("prompt", "input", "completion")
-_MAX_ARGUMENT_CHARACTERS = 32768
 _NOT_IN_FORMAT = {
     "messages": (*_PROMPT_COMPLETION, "text"),
     "sharegpt": (*_PROMPT_COMPLETION, "text"),
@@ -22,14 +20,6 @@ _NOT_IN_FORMAT = {
 
 _Format = Literal["auto", "messages", "sharegpt", "alpaca", "promptCompletion", "text"]
 _SystemPrompt = Annotated[str, Field(max_length=32768)]
-
-
-def _as_bounded_json(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments as the pods get them, with YAML's dates as text. CEL cannot measure a free-form field."""
-    text = json.dumps(to_jsonable_python(arguments), ensure_ascii=False, allow_nan=False)
-    if len(text) > _MAX_ARGUMENT_CHARACTERS:
-        raise ValueError(f"may have {_MAX_ARGUMENT_CHARACTERS:,} characters as JSON")
-    return dict(json.loads(text))
 
 
 def _any_cel(prefix: str, columns: tuple[str, ...]) -> str:
@@ -159,7 +149,7 @@ class Data(Section):
     chat_template: Annotated[str, Field(max_length=65536)] = "auto"
     """`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain`
     if it has none. It is exported with the tokenizer."""
-    template_arguments: Annotated[FreeForm, AfterValidator(_as_bounded_json)] | None = None
+    template_arguments: BoundedJson | None = None
     """Variables for the chat template, such as `enable_thinking: false`. A row's `chat_template_kwargs` win over them.
     The exported template has them as its defaults."""
     loss_on: Literal["assistant", "lastAssistant", "all"] = "assistant"
@@ -170,7 +160,7 @@ class Data(Section):
     """What happens to a longer example. Truncated and dropped rows are counted in `status.data`."""
     on_bad_row: Literal["fail", "skip"] | None = None
     """What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows,
-    and still fails if they are over 5% of `train`, of a source or of `validation`. Default: `fail`."""
+    and still fails if they are over 5% of `train`, a source, `validation` or `test`. Default: `fail`."""
     packing: bool = True
     """Pack examples into micro-batches without padding. It changes the speed, not the result."""
     shuffle: bool = True
@@ -184,6 +174,7 @@ class Data(Section):
         ),
         all_readable("train"),
         all_readable("validation"),
+        all_readable("test", is_optional=True),
         Rule(
             "size(self.validation) == 0 || !has(self.validationFraction)",
             lambda data: not (data.validation and data.validation_fraction),

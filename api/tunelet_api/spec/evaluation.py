@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from tunelet_api.schema import Rule, Section
-from tunelet_api.spec.grader import Grader, MetricName
+from tunelet_api.spec.grader import UNIQUE_NAMES, Grader, MetricName
 from tunelet_api.spec.values import Count, at_most_one
 
 
@@ -63,7 +63,10 @@ class Evaluation(Section):
     """A result that misses any of these is not released: the job fails with `GateFailed`, and has no `final/`. After an
     edit, the job judges again without training."""
 
-    rules = (at_most_one("perEpoch", "everySteps"),)
+    rules = (
+        at_most_one("perEpoch", "everySteps"),
+        UNIQUE_NAMES,
+    )
 
     @property
     def resolved_max_new_tokens(self) -> int:

@@ -156,7 +156,8 @@ class Spec(Section):
         """The URIs of all that the job reads, except for the model."""
         prefix = self.graph_prefix
         graph = (prefix.embeddings, prefix.validation_embeddings, prefix.init_from) if prefix else ()
-        uris = (*self.data.train_uris, *self.data.validation, *graph, self.lora.init_from, self.checkpoint.resume_from)
+        data = (*self.data.train_uris, *self.data.validation, *(self.data.test or ()))
+        uris = (*data, *graph, self.lora.init_from, self.checkpoint.resume_from)
         return [uri for uri in uris if uri]
 
     @property
@@ -261,6 +262,11 @@ CLUSTER_RULES = (
     ),
     _absolute("model.uri", lists=("data.train",)),
     _absolute(lists=("data.validation",)),
+    Rule(
+        f"!has(self.data.test) || self.data.test.all(uri, {_IS_ABSOLUTE_CEL.format('uri')})",
+        lambda spec: all(map(_is_absolute, spec.data.test or ())),
+        f"on a cluster data.test {_MUST_BE_ABSOLUTE}",
+    ),
     Rule(
         f"!has(self.data.sources) || self.data.sources.all(source, {_IS_ABSOLUTE_CEL.format('source.uri')})",
         lambda spec: all(_is_absolute(source.uri) for source in spec.data.sources or ()),

@@ -1,16 +1,19 @@
 """The field types and validation rules that several sections share."""
 
+import json
 import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 from pydantic.alias_generators import to_snake
+from pydantic_core import to_jsonable_python
 
 from tunelet_api.schema import Rule
 
 _ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
 INT32 = 2**31 - 1
 _MAX_DEPTH = 32
+_MAX_JSON_CHARACTERS = 32768
 
 # The API server accepts a CEL rule only over values of bounded size.
 Name = Annotated[str, Field(min_length=1, max_length=253)]
@@ -37,6 +40,16 @@ def _check_depth(value: dict[str, Any]) -> dict[str, Any]:
 
 FreeForm = Annotated[dict[str, Any], AfterValidator(_check_depth), WithJsonSchema({"type": "object", **_ANYTHING})]
 
+
+def _as_bounded_json(value: dict[str, Any]) -> dict[str, Any]:
+    """Returns the value as the pods get it, with YAML's dates as text. CEL cannot measure a free-form field."""
+    text = json.dumps(to_jsonable_python(value), ensure_ascii=False, allow_nan=False)
+    if len(text) > _MAX_JSON_CHARACTERS:
+        raise ValueError(f"may have {_MAX_JSON_CHARACTERS:,} characters as JSON")
+    return dict(json.loads(text))
+
+
+BoundedJson = Annotated[FreeForm, AfterValidator(_as_bounded_json)]
 
 BUCKETS = ("s3://", "gs://", "az://")
 STORES = (*BUCKETS, "pvc://")
@@ -101,11 +114,12 @@ def readable(field: str, schemes: tuple[str, ...] = _SOURCES) -> Rule:
     )
 
 
-def all_readable(field: str) -> Rule:
+def all_readable(field: str, is_optional: bool = False) -> Rule:
     """Returns the rule of `readable` for each item of a list field."""
+    cel = f"self.{field}.all(uri, {_is_readable_cel('uri', _SOURCES)})"
     return Rule(
-        f"self.{field}.all(uri, {_is_readable_cel('uri', _SOURCES)})",
-        lambda section: all(_is_readable(uri, _SOURCES) for uri in getattr(section, field)),
+        f"!has(self.{field}) || {cel}" if is_optional else cel,
+        lambda section: all(_is_readable(uri, _SOURCES) for uri in getattr(section, field) or ()),
         f"each of {field} must be {', '.join(_SOURCES)} or a path, and hold no credentials",
     )
 

@@ -113,7 +113,9 @@ def _disk_lines(footprint: Footprint) -> Iterator[str]:
 
 def _footprint(work: WorkDir, dataset: PreparedDataset, size: ModelSize) -> Footprint:
     """Returns the job's footprint on a cluster, where inputs that are not on a volume are downloaded."""
-    remote = [file for file in dataset.inputs.files() if is_bucket(file.name) or is_hub(file.name)]
+    remote = [
+        file for file in (*dataset.inputs.files(), *dataset.inputs.test) if is_bucket(file.name) or is_hub(file.name)
+    ]
     data = folder_bytes(work.prepared) + sum(file.path.stat().st_size for file in remote)
     return Footprint(work.job.spec, size, data, work.job.spec.export_pod_choice)
 
@@ -173,7 +175,7 @@ def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None)
         model, model_notices = preflight(work, dataset.inputs, dataset.model.folder, dataset.prefix_width)
         plan = make_plan(work, model, dataset.counts, node)
         footprint = _footprint(work, dataset, size_of(model, dataset.model.folder, node))
-        for notice in (*dataset.notices, *model_notices, *footprint.eviction_notices()):
+        for notice in (*dataset.notices, *dataset.scoring_notices, *model_notices, *footprint.eviction_notices()):
             logging.warning("%s", notice)
         train_examples, _ = open_examples(work, dataset.counts)
         print(*_lines(plan, train_examples, dataset.counts, footprint), sep="\n")

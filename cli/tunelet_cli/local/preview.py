@@ -17,6 +17,8 @@ from tunelet_cli import terminal
 from tunelet_cli.terminal import printable
 from tunelet_data.example import Example
 from tunelet_data.preparation import Preparation
+from tunelet_data.scoring.grading import check_references
+from tunelet_data.scoring.rows import read_rows
 from tunelet_data.shares import share_table
 from tunelet_sidecar.stage.dataset import DatasetPipeline
 
@@ -72,8 +74,9 @@ def _print_example(example: Example, title: str, tokenizer: Any, console: Consol
         console.print(_marked(sequence, tokenizer))
 
 
-def _print_text(pipeline: DatasetPipeline, data: Data, limit: int, scratch: Path) -> list[str]:
+def _print_text(pipeline: DatasetPipeline, spec: Spec, limit: int, scratch: Path) -> list[str]:
     """Prints the first examples of each source, then prepares all the data and summarizes it. Returns the notices."""
+    data = spec.data
     console = terminal.console(soft_wrap=True)
     for stream in pipeline.train_streams():
         if data.sources:
@@ -83,14 +86,20 @@ def _print_text(pipeline: DatasetPipeline, data: Data, limit: int, scratch: Path
                 title = f"example {number}, {role}" if role else f"example {number}"
                 _print_example(answer, title, pipeline.tokenizer, console)
 
-    dataset = pipeline.write_to(scratch / "examples", scratch / "validation")
+    dataset = pipeline.write_to(scratch / "examples", scratch / "validation", scratch / "scoring")
     for stream in dataset.streams:
         console.rule(printable(stream.name))
         console.print("\n".join(_summary(stream)))
     if data.sources:
         console.rule("data.sources")
         console.print("\n".join(share_table(data, dataset.counts)))
-    return dataset.notices
+    if not spec.graders:
+        return dataset.notices
+    rows = read_rows(scratch / "scoring")
+    console.rule("evaluation.graders")
+    scored = "data.test" if data.test else "the validation data"
+    console.print(f"{len(rows)} rows of {scored} are scored by {', '.join(grader.metric for grader in spec.graders)}")
+    return [*dataset.notices, *dataset.scoring_notices, *check_references(spec.graders, rows)]
 
 
 def _print_json(pipeline: DatasetPipeline, data: Data, limit: int | None) -> list[str]:
@@ -113,6 +122,6 @@ def show(spec: Spec, limit: int | None, as_json: bool) -> None:
         if as_json:
             notices = _print_json(pipeline, spec.data, limit)
         else:
-            notices = _print_text(pipeline, spec.data, limit or _DEFAULT_LIMIT, Path(scratch))
+            notices = _print_text(pipeline, spec, limit or _DEFAULT_LIMIT, Path(scratch))
         for notice in notices:
             logging.warning("%s", notice)

@@ -50,7 +50,7 @@ class Answers:
         """Moves a `<think>` block to the reasoning field, if the template has its own way to show reasoning."""
         if turn.role != "assistant" or not turn.content.lstrip().startswith("<think>"):
             return turn
-        reasoning, without_reasoning = _split_reasoning(turn)
+        reasoning, without_reasoning = split_reasoning(turn)
         if without_reasoning.content == turn.content or turn.reasoning or not self._needs_reasoning_field:
             return turn
         return replace(without_reasoning, reasoning=reasoning)
@@ -58,7 +58,7 @@ class Answers:
     def after(self, context: Sequence[Turn], turn: Turn, tools: Tools, rendered: str | None = None) -> Answer:
         """Returns the prompt for `context`, and `turn` as its answer. `rendered` is both as text, if already known."""
         prompt = self.render(context, tools, prompt=True) if context else self._opening(turn, tools)
-        reasoning, without_reasoning = _split_reasoning(turn)
+        reasoning, without_reasoning = split_reasoning(turn)
         if turn != without_reasoning and self._tokens.closes_block(prompt):
             return self.after(context, without_reasoning, tools)._replace(lost_reasoning=bool(reasoning))
 
@@ -69,6 +69,11 @@ class Answers:
         else:
             text, lost_reasoning = self._from_pieces(context, without_reasoning, reasoning, tools)
         return Answer(prompt, self._through_stop(text, turn), lost_reasoning)
+
+    def without_stop(self, text: str, turn: Turn) -> str:
+        """Returns the text of `turn`'s answer as a server shows it."""
+        ending = self._endings.tool_calls if turn.tool_calls else self._endings.answer
+        return text.removesuffix(ending.stop if text.endswith(ending.stop) else self._endings.answer.stop)
 
     def _opening(self, greeting: Turn, tools: Tools) -> str:
         """Returns the prompt for a conversation's first turn, with any default system prompt that later ones have."""
@@ -158,7 +163,7 @@ def _block_opened_by(prompt: str, header: str) -> _ReasoningBlock | None:
     return _ReasoningBlock(prompt, f"\n</{tag[1]}>\n\n")
 
 
-def _split_reasoning(turn: Turn) -> tuple[str, Turn]:
+def split_reasoning(turn: Turn) -> tuple[str, Turn]:
     """Returns a turn's reasoning, from its field or its content, and the turn without it."""
     inline = _INLINE_REASONING.fullmatch(turn.content) if "</think>" in turn.content else None
     if inline and not turn.reasoning:

@@ -37,6 +37,11 @@ def default_system_prompt(data: Data) -> str:
     return "" if "" in prompts else of_job
 
 
+def as_served(data: Data) -> Data:
+    """Returns the settings for rows that belong to no source, and so get the system prompt that a server adds."""
+    return data.model_copy(update={"system_prompt": default_system_prompt(data)})
+
+
 def _with_templates(tokenizer: Any, change: Callable[[str], str]) -> Any:
     """Returns a copy of the tokenizer, with `change` applied to its template or to each of its named templates."""
     templates = tokenizer.chat_template

@@ -69,15 +69,29 @@ class ChatEncoder:
             else:
                 sequences = self._encode_dialogue(conversation, findings)
         except RenderError as error:
-            problem = f"{self._template_name} refuses this row: {error}"
-            if any(turn.tool_calls for turn in conversation.turns):
-                problem += f"; the row has tool calls, and {CHATML_HINT}"
-            raise data_error(conversation.location, problem) from None
+            raise self._refusal(conversation, error) from None
         self._latest = conversation
         self._latest_findings = findings
         for sequence in sequences:
             sequence.loss_mask[:1] = False  # The first token has nothing before it to be predicted from.
         return joined(sequences)
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """Returns the ids that a server makes for all turns but the last. It may cut them far past `maxLength`."""
+        answers = self.answers(conversation)
+        context = [answers.normalized(turn) for turn in conversation.turns[:-1]]
+        try:
+            self._check_tool_use(answers.render, conversation)
+            encoding, _ = self._encode(answers.render(context, conversation.tools, prompt=True))
+        except RenderError as error:
+            raise self._refusal(conversation, error) from None
+        return list(encoding.ids)
+
+    def _refusal(self, conversation: Conversation, error: RenderError) -> JobError:
+        problem = f"{self._template_name} refuses this row: {error}"
+        if any(turn.tool_calls for turn in conversation.turns):
+            problem += f"; the row has tool calls, and {CHATML_HINT}"
+        return data_error(conversation.location, problem)
 
     def notices(self, conversation: Conversation) -> Iterator[str]:
         """Yields a notice for each way in which the conversation is not trained as its author might expect."""
@@ -86,7 +100,7 @@ class ChatEncoder:
         if self._latest is not conversation:
             self.encode(conversation)
         yield from self._notices.of_encoding(self._latest_findings)
-        render = self._answers(conversation).render
+        render = self.answers(conversation).render
         yield from self._notices.of_content(conversation, render, self._arguments(conversation))
         if self.stop_token is None:
             yield self._notices.of_missing_stop_token()
@@ -94,7 +108,8 @@ class ChatEncoder:
     def _arguments(self, conversation: Conversation) -> dict[str, Any]:
         return {**(self._data.template_arguments or {}), **conversation.template_arguments}
 
-    def _answers(self, conversation: Conversation) -> Answers:
+    def answers(self, conversation: Conversation) -> Answers:
+        """Returns the template with the job's and the conversation's arguments."""
         return self._answers_with(json.dumps(self._arguments(conversation)))
 
     def _make_answers(self, arguments: str) -> Answers:
@@ -112,7 +127,7 @@ class ChatEncoder:
         return Example(np.array(ids, dtype=np.int32), np.ones(len(ids), dtype=np.bool_), is_partial=is_partial)
 
     def _encode_dialogue(self, conversation: Conversation, findings: Findings) -> list[Example]:
-        answers = self._answers(conversation)
+        answers = self.answers(conversation)
         dialogue = Dialogue(answers, conversation.turns, conversation.tools)
         self._check_tool_use(answers.render, conversation)
 

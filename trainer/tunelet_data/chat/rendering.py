@@ -176,6 +176,12 @@ def mark_tool_use(turn: Turn) -> Turn:
     return replace(turn, tool_calls=tuple(replace(call, arguments={"a": MARKER}) for call in turn.tool_calls))
 
 
+def message_of(turn: Turn) -> dict[str, Any]:
+    """Returns a turn as a message in the form that Hugging Face's data sets have."""
+    message = _message(replace(turn, reasoning=""), _Style())
+    return message | {REASONING_FIELDS[0]: turn.reasoning} if turn.reasoning else message
+
+
 def _with_fixed_date(template: str, today: date) -> str:
     """Replaces each `strftime_now(...)` by a literal, since transformers lets us pass no function to a template."""
     return _STRFTIME_NOW.sub(lambda call: json.dumps(today.strftime(call[2])), template)

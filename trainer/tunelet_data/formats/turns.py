@@ -20,6 +20,10 @@ class ToolCall:
     arguments: dict[str, Any]
     id: str = ""
 
+    def plain(self) -> dict[str, Any]:
+        """Returns the call as JSON, without its id."""
+        return {"name": self.name, "arguments": self.arguments}
+
 
 @dataclass(frozen=True)
 class Turn:

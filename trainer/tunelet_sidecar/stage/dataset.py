@@ -20,16 +20,18 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import DataCounts, SourceCounts
 from tunelet_api.spec import Data, Spec
 from tunelet_api.stored import Provenance
-from tunelet_data.chat.defaults import default_system_prompt
+from tunelet_data.chat.defaults import as_served
 from tunelet_data.chat.encoder import ChatEncoder
 from tunelet_data.chat.tokenizer import context_notices, load_tokenizer, position_limit
 from tunelet_data.formats.conversations import read_conversations
+from tunelet_data.formats.turns import BadRow, Conversation
 from tunelet_data.mixing import Mix, mix
-from tunelet_data.overlap import open_row_index
+from tunelet_data.overlap import RowIndex, open_row_index
 from tunelet_data.preferences import balance_notices
 from tunelet_data.preparation import Preparation
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.graph import EmbeddingTable
+from tunelet_data.scoring.rows import RowBuilder, ScoringRow, write_rows
 from tunelet_data.token_store import Examples, trained_tokens, write_examples
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
@@ -53,6 +55,8 @@ class PreparedDataset:
     notices: list[str]
     streams: Sequence[Preparation]
     """The streams that were written, with their own counts: those of the training data, then of `data.validation`."""
+    scoring_notices: list[str]
+    """The notices about the rows that the graders score."""
 
     @property
     def digest(self) -> str:
@@ -97,11 +101,13 @@ class DatasetPipeline:
     def _max_positions(self) -> int | None:
         return position_limit(self.model.folder)
 
-    def _examples(self, name: str, files: Sequence[DataFile], data: Data, table: EmbeddingTable | None) -> Preparation:
+    def _conversations(self, files: Sequence[DataFile], data: Data) -> Iterator[Conversation | BadRow]:
         graph_prefix = self._spec.graph_prefix
         id_column = graph_prefix.id_column if graph_prefix else None
-        conversations = read_conversations(files, data, id_column, self._resumes, self._spec.objective_type)
-        return Preparation(conversations, self._encoder, data, table, self._max_positions, name)
+        return read_conversations(files, data, id_column, self._resumes, self._spec.objective_type)
+
+    def _examples(self, name: str, files: Sequence[DataFile], data: Data, table: EmbeddingTable | None) -> Preparation:
+        return Preparation(self._conversations(files, data), self._encoder, data, table, self._max_positions, name)
 
     def train_streams(self) -> list[Preparation]:
         """Returns a stream of examples for each source, or one for `data.train`. It tokenizes as it is iterated."""
@@ -120,9 +126,38 @@ class DatasetPipeline:
             return None
         table_file = self.inputs.validation_table or self.inputs.table
         table = EmbeddingTable(table_file) if table_file else None
-        data = self._spec.data
-        as_served = data.model_copy(update={"system_prompt": default_system_prompt(data)})
-        return self._examples("data.validation", self.inputs.validation, as_served, table)
+        return self._examples("data.validation", self.inputs.validation, as_served(self._spec.data), table)
+
+    def _validation_conversations(
+        self, train: Sequence[Preparation], validation: Preparation | None, mixed: Mix
+    ) -> Iterator[Conversation]:
+        """Reads the row of each validation example again. Which rows are held out is known only after the last one."""
+        if validation:
+            return validation.conversations_again(self._conversations(self.inputs.validation, validation.data))
+        sources = zip(train, self.inputs.sources or [self.inputs.train], strict=True)
+        every = (stream.conversations_again(self._conversations(files, stream.data)) for stream, files in sources)
+        held_out = set(mixed.held_out.tolist())
+        return (row for index, row in enumerate(chain.from_iterable(every)) if index in held_out)
+
+    def _write_validation_rows(self, path: Path, conversations: Iterator[Conversation]) -> list[str]:
+        """Writes the validation rows for the graders. Returns notices."""
+        builder = RowBuilder(self._encoder, self._spec.data, "the validation data", self._max_positions)
+        write_rows(path, (row for _, row in builder.rows(conversations)))
+        return builder.notices()
+
+    def _write_test_rows(self, path: Path, index: RowIndex, mixed: Mix) -> list[str]:
+        """Writes the test rows for the graders, and compares them with the training rows. Returns notices."""
+        data = as_served(self._spec.data)
+        builder = RowBuilder(self._encoder, data, "data.test", self._max_positions)
+        first = len(index)
+
+        def rows() -> Iterator[ScoringRow]:
+            for conversation, row in builder.test_rows(self.inputs.test, self._spec.objective_type):
+                index.add(conversation, data.system_prompt)
+                yield row
+
+        write_rows(path, rows())
+        return [*index.overlap_notices(mixed.train, np.arange(first, len(index)), is_test=True), *builder.notices()]
 
     def notices(self, train: Sequence[Preparation], validation: Preparation | None) -> list[str]:
         """Returns the notices about the input files, and about the rows that the streams have read so far."""
@@ -137,10 +172,13 @@ class DatasetPipeline:
     def write(self, work: WorkDir) -> PreparedDataset:
         """Tokenizes all examples into the work directory."""
         work.prepared.mkdir(exist_ok=True)
-        return self.write_to(work.examples, work.validation)
+        return self.write_to(work.examples, work.validation, work.scoring_rows)
 
-    def write_to(self, train_folder: Path, validation_folder: Path) -> PreparedDataset:
-        """Tokenizes the sources, one after the other, into `train_folder`, and `data.validation` into the other."""
+    def write_to(self, train_folder: Path, validation_folder: Path, scoring_rows: Path) -> PreparedDataset:
+        """Tokenizes the sources, one after the other, into `train_folder`, and `data.validation` into the other.
+
+        If the job has graders, it writes their rows to `scoring_rows`.
+        """
         train = self.train_streams()
         validation = self.validation_examples()
         table = train[0].table
@@ -148,7 +186,7 @@ class DatasetPipeline:
             _check_table_widths(table, validation.table)
 
         with open_row_index(train_folder.parent) as index:
-            examples_of = index.record if self._spec.data.is_validated else iter
+            examples_of = index.record if self._spec.data.is_validated or self.inputs.test else iter
             write_examples(chain.from_iterable(map(examples_of, train)), train_folder)
             mixed = mix([stream.counts.examples for stream in train], self._spec)
             evaluated = mixed.held_out
@@ -157,6 +195,12 @@ class DatasetPipeline:
                 write_examples(index.record(validation), validation_folder)
                 evaluated = np.arange(first, len(index))
             overlap_notices = index.overlap_notices(mixed.train, evaluated)
+            scoring_notices = []
+            if self.inputs.test:
+                scoring_notices = self._write_test_rows(scoring_rows, index, mixed)
+            elif self._spec.graders:
+                conversations = self._validation_conversations(train, validation, mixed)
+                scoring_notices = self._write_validation_rows(scoring_rows, conversations)
 
         streams = [*train, validation] if validation else train
         counts = DataCounts(
@@ -186,6 +230,7 @@ class DatasetPipeline:
                 *self.notices(train, validation),
             ],
             streams=streams,
+            scoring_notices=scoring_notices,
         )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, product
 from pathlib import Path
@@ -23,7 +23,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])
 
 @dataclass(frozen=True)
 class Inputs:
-    """Every file, apart from the model's, that decides what a job learns."""
+    """Every file that a job reads, apart from the model's."""
 
     train: list[DataFile]
     validation: list[DataFile]
@@ -40,9 +40,11 @@ class Inputs:
     """Notices about the files of data folders that are not read."""
     sources: list[list[DataFile]] = field(default_factory=list)
     """The files of `train`, grouped by the item of `data.sources` that they belong to."""
+    test: list[DataFile] = field(default_factory=list)
+    """The files of `data.test`. They may change during a run, so they are not among `files`."""
 
     def files(self) -> list[DataFile]:
-        """Returns all the files, in the order that `digest` depends on."""
+        """Returns the files that decide what the job learns, in the order that `digest` depends on."""
         files = (*self.train, *self.validation, self.table, self.validation_table, *self.adapter, self.projection)
         return [file for file in files if file]
 
@@ -80,6 +82,15 @@ def fetch_inputs(
     `earlier_digests` are those of the runs that the job may resume. Release 0.1.0 took other files from some folders,
     and a run that began with those goes on with them.
     """
+    inputs = _fetch_as_trained(spec, downloads, pinned, earlier_digests)
+    fetcher = Fetcher(spec, downloads / "test", commits={})  # Test data may be newer than the run's pinned commit.
+    test = fetcher.data(spec.data.test or ())
+    return replace(inputs, test=test, skipped=[*inputs.skipped, *fetcher.notices]) if test else inputs
+
+
+def _fetch_as_trained(
+    spec: Spec, downloads: Path, pinned: Mapping[str, str] | None, earlier_digests: Collection[str]
+) -> Inputs:
     fetcher = Fetcher(spec, downloads, dict(pinned or {}))
     inputs = _fetch(spec, fetcher)
     if not earlier_digests or not fetcher.differs_from_first_release or inputs.digest() in earlier_digests:

@@ -43,7 +43,7 @@ def _step_folders(output: Output, after: int = 0) -> list[str]:
 
 def _input_locations(spec: Spec, inputs: Inputs) -> Iterator[tuple[str, PurePosixPath]]:
     """Yields each input's name and location. A local model's files are yielded too, since each may be a symlink."""
-    for file in inputs.files():
+    for file in (*inputs.files(), *inputs.test):
         if not is_hub(file.name):
             yield file.name, location(file.name)
     for uri in (spec.model.uri, spec.model.cache):

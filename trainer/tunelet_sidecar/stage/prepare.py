@@ -13,6 +13,8 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import Preflight, Provenance
 from tunelet_data.chat.defaults import save_tokenizer
 from tunelet_data.sampler import total_steps
+from tunelet_data.scoring.grading import check_references
+from tunelet_data.scoring.rows import read_rows
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.output.folders import Output
@@ -20,7 +22,13 @@ from tunelet_sidecar.stage.dataset import DatasetPipeline
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
 from tunelet_sidecar.stage.model_files import ModelSource, stage_model
 from tunelet_sidecar.stage.provenance import check_model, model_checksums, model_fingerprint
-from tunelet_sidecar.stage.stored_dataset import DatasetRecord, dataset_digest, fetch_dataset, record_dataset
+from tunelet_sidecar.stage.stored_dataset import (
+    DatasetRecord,
+    dataset_digest,
+    fetch_dataset,
+    record_dataset,
+    scoring_digest,
+)
 
 
 def preflight_digest(work: WorkDir) -> str:
@@ -64,7 +72,7 @@ def prepare_run(
     stored = _fetch_if_usable(work, output, digest, inputs, resumes=earlier is not None) if output else None
     record = stored or _tokenize(work, pipeline, digest, resumes=earlier is not None)
 
-    notices = [*inputs.notices(spec), *record.notices]
+    notices = [*inputs.notices(spec), *record.notices, *_check_scoring_rows(work, record)]
     result = None
     if runs_preflight:
         from tunelet_sidecar.stage import preflight, stop_token  # Bad data need not wait for torch's import.
@@ -126,7 +134,20 @@ def _fetch_if_usable(work: WorkDir, output: Output, digest: str, inputs: Inputs,
     record = fetch_dataset(work, output, digest)
     if record is None or record.file_names != [file.name for file in inputs.files()]:
         return None
+    # The other pods take pod 0's rows, even if the test data has changed since.
+    follows = work.placement.node > 0 and record.scoring_digest is not None
+    if not follows and scoring_digest(work.job.spec, inputs) not in (None, record.scoring_digest):
+        return None
     return record if resumes or not record.is_lenient else None
+
+
+def _check_scoring_rows(work: WorkDir, record: DatasetRecord) -> list[str]:
+    """Refuses graders that cannot grade the scoring rows. Returns the notices about both."""
+    graders = work.job.spec.graders
+    if not graders:
+        work.scoring_rows.unlink(missing_ok=True)  # They were stored before the graders were removed.
+        return []
+    return [*record.scoring_notices, *check_references(graders, read_rows(work.scoring_rows))]
 
 
 def _tokenize(work: WorkDir, pipeline: DatasetPipeline, digest: str, resumes: bool) -> DatasetRecord:

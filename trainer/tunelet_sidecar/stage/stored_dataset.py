@@ -10,11 +10,14 @@ import tunelet_data
 from tunelet_api import identity
 from tunelet_api.report import DataCounts
 from tunelet_api.schema import Record
+from tunelet_api.spec import Spec
 from tunelet_api.stored import PREPARED_RECORD, Provenance
 from tunelet_pod.workdir import WorkDir, read, write
 from tunelet_sidecar.output import prepared
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage.dataset import PreparedDataset
+from tunelet_sidecar.stage.inputs import Inputs
+from tunelet_sidecar.storage.store import sha256_of
 
 _LIBRARIES = ("jinja2", "numpy", "pyarrow", "tokenizers", "transformers")
 
@@ -36,6 +39,9 @@ class DatasetRecord(Record):
     other_stop_tokens: list[int]
     notices: list[str]
     """Without those about skipped files, which each attempt finds anew."""
+    scoring_digest: str | None = None
+    """That of `scoring_digest`, if the dataset has scoring rows."""
+    scoring_notices: list[str] = []
 
 
 @cache
@@ -53,6 +59,13 @@ def dataset_digest(provenance: Provenance) -> str:
     return identity.digest([provenance.model_dump(mode="json", include=fields), _code_version()])
 
 
+def scoring_digest(spec: Spec, inputs: Inputs) -> str | None:
+    """Returns the digest of what the scoring rows depend on besides the dataset, or None if the job needs none."""
+    if not spec.graders:
+        return None
+    return identity.digest([[file.name, sha256_of(file.path)] for file in inputs.test])
+
+
 def record_dataset(work: WorkDir, dataset: PreparedDataset, digest: str, is_lenient: bool) -> DatasetRecord:
     """Writes the record of a dataset that has just been tokenized, and returns it."""
     about_files = set(dataset.inputs.notices(work.job.spec))
@@ -67,6 +80,8 @@ def record_dataset(work: WorkDir, dataset: PreparedDataset, digest: str, is_leni
         stop_text=dataset.stop_text,
         other_stop_tokens=dataset.other_stop_tokens,
         notices=[notice for notice in dataset.notices if notice not in about_files],
+        scoring_digest=scoring_digest(work.job.spec, dataset.inputs),
+        scoring_notices=dataset.scoring_notices,
     )
     write(work.prepared / PREPARED_RECORD, record)
     return record
