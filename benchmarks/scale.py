@@ -19,12 +19,12 @@ import aiohttp
 from benchmarks.local import manifest
 from devcluster.installation import NAMESPACE, Client
 from devcluster.target import tunelet_on_a_cluster
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.spec import FineTuneJob
 from tunelet_operator.config import Config
 from tunelet_operator.policy.decide import decide
 from tunelet_operator.policy.observed import Observed
 from tunelet_operator.resources import children
-from tunelet_operator.resources.kueue import QUEUE_LABEL
 from tunelet_operator.runtime.client import RESOURCES
 
 Object = dict[str, Any]

@@ -47,7 +47,7 @@ spec:
       priority: 1
     - name: Output
       type: string
-      jsonPath: .spec.output.uri
+      jsonPath: .status.outputUri
       priority: 1
     schema:
       openAPIV3Schema:
@@ -995,7 +995,7 @@ spec:
                 description: Where the results go.
                 properties:
                   uri:
-                    description: 'Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or, with `tunelet run`, a directory. Immutable.'
+                    description: "Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or, with `tunelet run`, a directory. Default, on a cluster: a new folder under the chart's `jobDefaults.outputPrefix`. Immutable."
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -1007,9 +1007,8 @@ spec:
                     default: false
                     description: Delete the checkpoints and results that a job with other settings or other data left there. This job's checkpoints are always resumed.
                     type: boolean
-                required:
-                - uri
                 type: object
+                default: {}
                 x-kubernetes-validations:
                 - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
                   message: uri must be s3://, gs://, az://, pvc:// or a path, and hold no credentials
@@ -1155,7 +1154,6 @@ spec:
             required:
             - model
             - data
-            - output
             type: object
             x-kubernetes-validations:
             - rule: self.method == 'lora' || self.lora.rank == 8 && self.lora.alpha == 32 && self.lora.dropout == 0.0 && self.lora.targets == ["all-linear"] && self.lora.experts == false && self.lora.rslora == false && self.lora.dora == false && size(self.lora.rankPattern) == 0 && size(self.lora.alphaPattern) == 0 && size(self.lora.modulesToSave) == 0 && self.lora.bias == "none" && !has(self.lora.initFrom)
@@ -1172,7 +1170,7 @@ spec:
               message: objective.type dpo, ipo, simpo, orpo has no columns.completion; name chosen and rejected
             - rule: '!(has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]) || !((has(self.data.columns.text)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.text))))'
               message: objective.type dpo, ipo, simpo, orpo, kto has no columns.text; name the prompt and the answers
-            - rule: "!has(self.storage.serverSideEncryption) || self.output.uri.startsWith('s3://')"
+            - rule: "!has(self.storage.serverSideEncryption) || !has(self.output.uri) || self.output.uri.startsWith('s3://')"
               message: storage.serverSideEncryption applies only to an output in s3://
             - rule: "!(has(self.model.quantization) && self.method == 'full')"
               message: 'model.quantization does not work with method: full: use method: lora, or no quantization'
@@ -1206,7 +1204,7 @@ spec:
               message: 'evaluation.exactMatch does not work with objective.type other than sft: use evalRewardAccuracy instead'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
-            - rule: self.output.uri.startsWith('s3://') || self.output.uri.startsWith('gs://') || self.output.uri.startsWith('az://') || self.output.uri.startsWith('pvc://')
+            - rule: "!has(self.output.uri) || self.output.uri.startsWith('s3://') || self.output.uri.startsWith('gs://') || self.output.uri.startsWith('az://') || self.output.uri.startsWith('pvc://')"
               message: on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod
             - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))
               message: on a cluster model.uri and data.train must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
@@ -1468,6 +1466,17 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was first neither suspended nor queued.
+              completionTime:
+                format: date-time
+                type: string
+                description: When the job succeeded or failed. It is removed if an edit starts the job again.
+              outputUri:
+                type: string
+                description: '`output.uri`, or the default output that the job has got.'
               export:
                 description: Set once training has ended, if an export pod publishes the result. Later attempts start only that pod.
                 properties:
@@ -1527,6 +1536,47 @@ spec:
               trainerImage:
                 type: string
                 description: Image of the first attempt that ran. Later ones use it too, so that an upgrade does not change a running job.
+              defaults:
+                description: The chart's `jobDefaults` when the job began. It keeps them, so that a change of the chart moves no job.
+                properties:
+                  outputPrefix:
+                    type: string
+                    description: Without `output.uri`, the output is `NAMESPACE/NAME-ID` under this. ID is the start of the job's uid.
+                  storage:
+                    description: The defaults of `storage`, for a job that names no other object store.
+                    properties:
+                      endpoint:
+                        type: string
+                        description: Default of `storage.endpoint`.
+                      region:
+                        type: string
+                        description: Default of `storage.region`.
+                      secretName:
+                        type: string
+                        description: Default of `storage.secretName`.
+                      azureAccount:
+                        type: string
+                        description: Default of `storage.azureAccount`.
+                      pathStyle:
+                        type: boolean
+                        description: Default of `storage.pathStyle`.
+                      caBundle:
+                        type: string
+                        description: Default of `storage.caBundle`.
+                    type: object
+                  modelCache:
+                    type: string
+                    description: Default of `model.cache`, for a model on the Hub or in a bucket.
+                  tolerations:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    description: The pods' tolerations, unless `podTemplate` has a list of its own.
+                  queue:
+                    type: string
+                    description: The Kueue LocalQueue, unless the job has the queue-name label.
+                type: object
               requestedDiskBytes:
                 type: integer
                 description: Set once an attempt has run out of disk. Later ones request this much, unless the job names its own amount.

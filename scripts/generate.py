@@ -25,7 +25,8 @@ Look up a field here, or read the same text from a cluster:
 kubectl explain ftj.spec.training.learningRate
 ```
 
-A job needs only `model.uri`, `data.train` or `data.sources`, and `output.uri`. To change a field that is marked
+A job needs only `model.uri`, `data.train` or `data.sources`, and `output.uri` unless the cluster has
+[a default](install.md#defaults-for-jobs). To change a field that is marked
 immutable, delete the job and apply it again."""
 
 

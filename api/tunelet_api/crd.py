@@ -20,7 +20,7 @@ _COLUMNS = (
 _WIDE_COLUMNS = (
     ("Restarts", "integer", ".status.restarts"),
     ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason'),
-    ("Output", "string", ".spec.output.uri"),
+    ("Output", "string", ".status.outputUri"),
 )
 
 

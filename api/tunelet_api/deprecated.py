@@ -55,7 +55,8 @@ MOVED: dict[str, dict[str, str]] = {
     "tunelet_operator.events": {"tunelet_operator.policy.events": "events_for"},
     "tunelet_operator.kube": {"tunelet_operator.runtime.client": "RESOURCES ApiError Kube=Client"},
     "tunelet_operator.kueue": {
-        "tunelet_operator.resources.kueue": "QUEUE_LABEL ASKED_ANNOTATION=REQUESTED_QUEUE_ANNOTATION enqueue",
+        "tunelet_api.defaults": "QUEUE_LABEL",
+        "tunelet_operator.resources.kueue": "ASKED_ANNOTATION=REQUESTED_QUEUE_ANNOTATION enqueue",
         "tunelet_operator.policy.kueue": "is_queued has_moved=queue_changed waiting=waiting_cause",
     },
     "tunelet_operator.lease": {"tunelet_operator.runtime.leader_election": "Lease=LeaderElector log"},

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tunelet_api.defaults import JobDefaults
 from tunelet_api.report import Export, Facts, Printable
 from tunelet_api.schema import Record
 
@@ -65,6 +66,12 @@ class Status(Facts):
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
     """The job's state, and the reason for it."""
+    start_time: Timestamp | None = None
+    """When the job was first neither suspended nor queued."""
+    completion_time: Timestamp | None = None
+    """When the job succeeded or failed. It is removed if an edit starts the job again."""
+    output_uri: Printable | None = None
+    """`output.uri`, or the default output that the job has got."""
     export: Export | None = None
     """Set once training has ended, if an export pod publishes the result. Later attempts start only that pod."""
     observed_generation: int | None = None
@@ -87,6 +94,8 @@ class Status(Facts):
     """Active time before `activeSince`, which counts against `run.activeDeadlineSeconds`."""
     trainer_image: str | None = None
     """Image of the first attempt that ran. Later ones use it too, so that an upgrade does not change a running job."""
+    defaults: JobDefaults | None = None
+    """The chart's `jobDefaults` when the job began. It keeps them, so that a change of the chart moves no job."""
     requested_disk_bytes: int | None = None
     """Set once an attempt has run out of disk. Later ones request this much, unless the job names its own amount."""
     eta: str | None = None

@@ -26,6 +26,20 @@ trainer:
   # Give a pod that writes to a PVC the fsGroup 65532. Set it to false on OpenShift, which assigns its own.
   setFsGroup: true
 
+# What a job gets where its manifest says nothing. A job keeps the defaults that it began with.
+jobDefaults:
+  # Such as s3://models/tunelet. A job without output.uri writes to NAMESPACE/NAME-ID under it.
+  outputPrefix: ""
+  # A job's storage.endpoint, secretName, region, pathStyle, caBundle and azureAccount. The Secret must be in each job's
+  # namespace. A job that names another endpoint gets none of these.
+  storage: {}
+  # A job's model.cache, such as pvc://models/cache. The claim must be in each job's namespace.
+  modelCache: ""
+  # For the pods of a job whose podTemplate has no tolerations.
+  tolerations: []
+  # The Kueue LocalQueue of a job without the queue-name label.
+  queue: ""
+
 networkPolicy:
   # Give each job a NetworkPolicy: its pods accept connections from each other, and from the operator at /status.
   enabled: true

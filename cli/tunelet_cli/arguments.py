@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import ValidationError
 
+from tunelet_api.schema import explain
+from tunelet_api.spec import FineTuneJob
 from tunelet_api.spec.values import has_credentials
 from tunelet_cli.manifest import UserError
 
@@ -30,3 +33,15 @@ def refuse_credentials(*uris: str | None) -> None:
     for uri in uris:
         if uri and has_credentials(uri) and not _HUB_NAME_WITH_REVISION.match(uri):
             raise UserError("a URI must hold no credentials; use the AWS_, GOOGLE_ or AZURE_ variables, and HF_TOKEN")
+
+
+def at_endpoint(job: FineTuneJob, endpoint: str | None) -> FineTuneJob:
+    """Returns the job with `--endpoint` in place of its `storage.endpoint`."""
+    if not endpoint:
+        return job
+    document = job.plain()
+    document["spec"]["storage"]["endpoint"] = endpoint
+    try:
+        return FineTuneJob.model_validate(document)
+    except ValidationError as error:
+        raise UserError(f"--endpoint: {explain(error)}") from None

@@ -25,11 +25,12 @@ from tunelet_cli.arguments import (
     Namespace,
     Source,
     Step,
+    at_endpoint,
     refuse_credentials,
 )
 from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.extras import has_trainer_extra, require_pull_extra, require_trainer_extra
-from tunelet_cli.manifest import UserError, cluster_violations, load_job
+from tunelet_cli.manifest import UserError, cluster_violations, load_job, require_output
 from tunelet_cli.terminal import printable, start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -51,7 +52,13 @@ def tunelet(
 @app.command()
 def validate(manifest: JobManifest) -> None:
     """Validate a job manifest, without reading its data or its model."""
-    violations = cluster_violations(load_job(manifest).spec)
+    spec = load_job(manifest).spec
+    violations = cluster_violations(spec)
+    if violations:
+        require_output(manifest, spec)
+    if not spec.output.uri:
+        print(printable(f"{manifest} is valid for a cluster whose chart sets jobDefaults.outputPrefix"))
+        return
     print(printable(f"{manifest} is valid for `tunelet run` only:" if violations else f"{manifest} is valid"))
     for violation in violations:
         print(printable(f"- {violation}"))
@@ -64,9 +71,11 @@ def preview(
         int | None, typer.Option(min=1, help="Examples to show of each source. Default: 5, or all with --json.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One line of inputIds and labels per sequence.")] = False,
+    endpoint: Endpoint = None,
 ) -> None:
     """Show the tokenized examples, and which tokens count towards the loss."""
-    job = load_job(manifest)
+    refuse_credentials(endpoint)
+    job = at_endpoint(load_job(manifest), endpoint)
     require_trainer_extra()
     from tunelet_cli.local.preview import show
 
@@ -81,10 +90,11 @@ def plan(
         str | None, typer.Option(help="The memory of one of the cluster's GPUs, such as 80Gi.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="Another copy of the model, if model.uri is on a PVC.")] = None,
+    endpoint: Endpoint = None,
 ) -> None:
     """Show steps, tokens and memory per process, and a layout that fits if this one does not."""
-    refuse_credentials(model)
-    job = load_job(manifest)
+    refuse_credentials(model, endpoint)
+    job = at_endpoint(load_job(manifest), endpoint)
     require_trainer_extra()
     from tunelet_pod.process import disable_bitsandbytes
 
@@ -105,6 +115,7 @@ def run(
 ) -> None:
     """Train on this machine. Ctrl-C saves a checkpoint and stops; the same command then resumes."""
     job = load_job(manifest)
+    require_output(manifest, job.spec)
     require_trainer_extra()
     from tunelet_cli.local.run import run_job
 

@@ -113,6 +113,12 @@ def load_job(path: Path) -> FineTuneJob:
     return load_manifest(path).job
 
 
+def require_output(path: Path, spec: Spec) -> None:
+    """Raises if a job that is to run on this machine has no `output.uri`."""
+    if not spec.output.uri:
+        raise UserError(f"{path}: output.uri is required, as only a cluster has a default. Add `output: {{uri: out}}`")
+
+
 def cluster_violations(spec: Spec) -> list[str]:
     """Returns a message for each setting that `tunelet run` accepts and a cluster refuses."""
     broken_rules = [rule.message for rule in CLUSTER_RULES if not rule.holds(spec)]

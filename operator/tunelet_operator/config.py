@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from tunelet_api.defaults import JobDefaults
 from tunelet_api.schema import Record
 
 
@@ -13,6 +14,8 @@ class Config(Record):
     trainer_pull_secrets: list[dict[str, str]] = []
     set_fs_group: bool = True
     """Whether a pod that writes to a PVC gets an fsGroup. OpenShift assigns one itself, and rejects any other."""
+    job_defaults: JobDefaults = JobDefaults()
+    """What a new job gets where its manifest says nothing."""
     namespaces: list[str] = []
     """The namespaces to watch. Empty means all."""
     own_namespace: str = ""

@@ -41,6 +41,25 @@ def test_validate_names_resources_that_a_cluster_would_refuse(resources, message
     assert message in validate(tmp_path / "job.yaml")
 
 
+def test_a_job_without_an_output_is_for_a_cluster_with_a_default(tmp_path):
+    path = tmp_path / "job.yaml"
+    path.write_text(json.dumps(manifest(output=None)))
+    assert "valid for a cluster whose chart sets jobDefaults.outputPrefix" in validate(path)
+    assert "output.uri is required, as only a cluster has a default" in tunelet("run", path, code=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "expected"), [("preview", "23 rows: 23 examples"), ("plan", "23 examples;")])
+def test_a_clusters_job_is_read_through_another_endpoint(
+    command, expected, tiny_model, tiny_data, tmp_path, minio, s3, bucket
+):
+    s3.upload_file(str(tiny_data), bucket, "data/train.jsonl")
+    sections = {"model": {"uri": str(tiny_model)}, "data": {"train": [f"s3://{bucket}/data"]}, "output": None}
+    path = tmp_path / "job.yaml"
+    path.write_text(json.dumps(manifest(**sections)))
+    assert expected in tunelet(command, path, "--endpoint", minio).stdout
+
+
 def test_the_installed_command_validates_an_example():
     assert tunelet("validate", CHECKOUT / "examples/gpu.yaml").stdout.endswith("gpu.yaml is valid\n")
 

@@ -48,7 +48,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, saved):
     ("content", "message"),
     [
         (JOB.replace("learningRate", "learning_rate"), "spec.training.learning_rate: no such field"),
-        (JOB.replace("  output: {uri: s3://models/out}\n", ""), "spec.output: required"),
+        (JOB.replace("  model: {uri: hf://owner/name}\n", ""), "spec.model: required"),
         (JOB.replace("1e-3", ".nan"), "spec.training.learningRate: Input should be a finite number"),
         (JOB.replace("1e-3", "1e-3, maxSteps: true"), "spec.training.maxSteps"),
         (JOB.replace("intents", "My_Job"), "metadata.name"),

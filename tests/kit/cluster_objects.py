@@ -24,9 +24,9 @@ def node(name="gpu-1", gpus=8, resource=GPU, driver="580.65.06", labels=None, re
     }
 
 
-def deployment(name="tunelet-operator", namespaces=(), release=None, replicas=2, ready=2):
+def deployment(name="tunelet-operator", namespaces=(), release=None, replicas=2, ready=2, **settings):
     """Returns the operator's Deployment."""
-    config = {"trainerImage": "example.test/trainer:1", "namespaces": namespaces, "ownName": name}
+    config = {"trainerImage": "example.test/trainer:1", "namespaces": namespaces, "ownName": name, **settings}
     container = {"image": "example.test/operator:1", "env": [{"name": "TUNELET_CONFIG", "value": json.dumps(config)}]}
     labels = {"app.kubernetes.io/version": release or version("tunelet")}
     return {

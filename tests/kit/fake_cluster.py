@@ -81,7 +81,8 @@ def running(status):
 class FakeCluster:
     """A fake cluster with one job of two nodes. A test supplies the pods, and each `step` is one reconcile."""
 
-    def __init__(self, labels=None, **sections):
+    def __init__(self, labels=None, defaults=None, **sections):
+        self.defaults = defaults or {}
         self.owner = manifest(parallel={"nodes": 2}, **sections)
         self.owner["metadata"] |= {"namespace": "ml", "uid": "uid", "generation": 1, "labels": labels or {}}
         self.jobs = []
@@ -105,7 +106,7 @@ class FakeCluster:
             warnings=list(warnings),
             deleted_pods=list(deleted_pods),
         )
-        plan = decide(observed, Config(trainer_image=self.image))
+        plan = decide(observed, Config(trainer_image=self.image, job_defaults=self.defaults))
         self.plan = plan
         for job in plan.create:
             job["metadata"]["uid"] = job["metadata"]["name"]

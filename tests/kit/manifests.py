@@ -10,7 +10,7 @@ def _update(spec, sections):
 
 
 def manifest(name="test", **sections):
-    """Returns a minimal valid job manifest, with the fields of `sections` added to it."""
+    """Returns a minimal valid job manifest, with the fields of `sections` added to it. None removes a section."""
     # One endpoint serves one kind of bucket.
     scheme = next((scheme for scheme in ("gs", "az") if f"'{scheme}://" in str(sections)), "s3")
     spec = {
@@ -21,6 +21,7 @@ def manifest(name="test", **sections):
     if "sources" in sections.get("data", {}):
         del spec["data"]["train"]
     _update(spec, sections)
+    spec = {name: section for name, section in spec.items() if section is not None}
     return {"apiVersion": "tunelet.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
 
 

@@ -39,7 +39,13 @@ def render(template):
 
 
 @pytest.mark.parametrize(
-    ("values", "message"), [("operator.image=o", "trainer.image is required"), (f"{IMAGES},trainer.imge=t", "imge")]
+    ("values", "message"),
+    [
+        ("operator.image=o", "trainer.image is required"),
+        (f"{IMAGES},trainer.imge=t", "imge"),
+        (f"{IMAGES},jobDefaults.outputPrefix=models/tunelet", "outputPrefix"),
+        (f"{IMAGES},jobDefaults.storage.secret=s3", "secret"),
+    ],
 )
 def test_the_chart_refuses_missing_and_unknown_values(template, values, message):
     done = template(values)
@@ -55,10 +61,23 @@ def test_with_a_list_of_namespaces_the_operator_has_no_permissions_elsewhere(ren
 
 
 def test_values_that_an_earlier_release_lacked_may_be_absent(render):
-    absent = ("namespaces", "networkPolicy", "serviceMonitor", "operator.replicas", "operator.logFormat")
+    absent = ("namespaces", "networkPolicy", "serviceMonitor", "operator.replicas", "operator.logFormat", "jobDefaults")
     config = render(",".join(f"{name}=null" for name in absent))[1]
     assert config.namespaces == []
     assert config.status_readers is None
+
+
+def test_the_job_defaults_that_are_set_reach_the_operator(render):
+    assert render()[1].job_defaults.plain() == {}
+    values = ("outputPrefix=s3://a/b", "storage.pathStyle=false", "tolerations[0].key=gpu", "queue=q", "modelCache=/c")
+    config = render(",".join(f"jobDefaults.{value}" for value in values))[1]
+    assert config.job_defaults.plain() == {
+        "outputPrefix": "s3://a/b",
+        "storage": {"pathStyle": False},
+        "tolerations": [{"key": "gpu"}],
+        "queue": "q",
+        "modelCache": "/c",
+    }
 
 
 def children_of(config):

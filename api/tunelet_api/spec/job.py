@@ -65,6 +65,10 @@ def _columns_exclude(field: str, types: tuple[str, ...], instead: str) -> Rule:
     )
 
 
+def _is_unset_or_in(uri: str, schemes: tuple[str, ...]) -> bool:
+    return not uri or uri.startswith(schemes)
+
+
 class Spec(Section):
     """The `spec` of a FineTuneJob."""
 
@@ -88,7 +92,7 @@ class Spec(Section):
     """When checkpoints are saved. A job that stops or finishes always saves one."""
     parallel: Parallel = Parallel()
     """The layout: nodes and the parallelism strategy. It changes the speed, not the result."""
-    output: Output
+    output: Output = Output()
     """Where the results go."""
     storage: Storage = Storage()
     """How `s3://`, `gs://` and `az://` are reached."""
@@ -124,8 +128,8 @@ class Spec(Section):
         _columns_exclude("completion", PAIRED, "chosen and rejected"),
         _columns_exclude("text", PREFERENCE, "the prompt and the answers"),
         Rule(
-            "!has(self.storage.serverSideEncryption) || self.output.uri.startsWith('s3://')",
-            lambda spec: spec.storage.server_side_encryption is None or spec.output.uri.startswith("s3://"),
+            "!has(self.storage.serverSideEncryption) || !has(self.output.uri) || self.output.uri.startsWith('s3://')",
+            lambda spec: spec.storage.server_side_encryption is None or _is_unset_or_in(spec.output.uri, ("s3://",)),
             "storage.serverSideEncryption applies only to an output in s3://",
         ),
         *(conflict.rule for conflict in CONFLICTS),
@@ -255,8 +259,8 @@ def _absolute(*paths: str, lists: tuple[str, ...] = ()) -> Rule:
 
 CLUSTER_RULES = (
     Rule(
-        has_scheme_cel("self.output.uri", STORES),
-        lambda spec: spec.output.uri.startswith(STORES),
+        f"!has(self.output.uri) || {has_scheme_cel('self.output.uri', STORES)}",
+        lambda spec: _is_unset_or_in(spec.output.uri, STORES),
         "on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod",
     ),
     _absolute("model.uri", lists=("data.train",)),

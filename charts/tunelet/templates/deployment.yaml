@@ -4,6 +4,7 @@
 {{- /* `helm upgrade --reuse-values` brings no default for a value that is new, so each of those may be absent. */}}
 {{- $_ := set $config "namespaces" (.Values.namespaces | default list) }}
 {{- $_ := set $config "setFsGroup" (dig "setFsGroup" true $trainer) }}
+{{- $_ := set $config "jobDefaults" (include "tunelet.jobDefaults" . | fromJson) }}
 {{- $_ := set $config "logFormat" (.Values.operator.logFormat | default "json") }}
 {{- $_ := set $config "ownNamespace" .Release.Namespace }}
 {{- $_ := set $config "ownName" (print .Release.Name "-operator") }}

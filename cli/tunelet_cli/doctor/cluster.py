@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import NamedTuple
 
+from tunelet_api.defaults import JobDefaults
 from tunelet_api.spec import Spec
 from tunelet_cli.cluster.kubectl import Cluster, ForbiddenError, NotFoundError, Object
 from tunelet_cli.doctor import crd, installation, job, nodes, scheduling
@@ -108,6 +109,16 @@ def _secrets(cluster: Cluster, spec: Spec, namespace: str) -> Iterator[Finding]:
             yield job.check_secret(use, _get_if_exists(cluster, "secret", use.name), namespace)
         except UserError as error:
             yield _request_failed(f"Secret {use.name}", error, f"get secrets in the namespace {namespace}")
+
+
+def job_defaults(cluster: Cluster) -> JobDefaults | None:
+    """Returns the defaults that a new job would get, or None if the operator's Deployment cannot be read."""
+    namespace = cluster.resolve_namespace()
+    try:
+        operators = _list_operators(cluster, namespace)
+    except UserError:
+        return None
+    return next((operator.job_defaults for operator in operators if operator.serves(namespace)), None)
 
 
 def findings(cluster: Cluster, spec: Spec | None) -> Iterator[Finding]:

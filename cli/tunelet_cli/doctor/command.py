@@ -11,7 +11,8 @@ from tunelet_api.spec import Spec
 from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.doctor import cluster as cluster_checks
 from tunelet_cli.doctor.finding import Finding, Level
-from tunelet_cli.manifest import load_job, load_manifest
+from tunelet_cli.doctor.job import fill_in
+from tunelet_cli.manifest import load_job, load_manifest, require_output
 from tunelet_cli.terminal import printable
 
 _LEVEL_WIDTH = 9
@@ -54,6 +55,7 @@ def check_machine(manifest: Path | None, endpoint: str | None) -> int:
     gpus = 0
     if manifest:
         spec = load_job(manifest).spec
+        require_output(manifest, spec)
         output = _local_output(spec, manifest.parent, endpoint)
         gpus = spec.resources.gpus * spec.parallel.nodes
     from tunelet_cli.doctor import machine
@@ -63,16 +65,18 @@ def check_machine(manifest: Path | None, endpoint: str | None) -> int:
 
 def check_cluster(cluster: Cluster, manifest: Path | None, endpoint: str | None) -> int:
     """Checks the cluster, and what the job needs of it. Returns the exit code."""
-    spec = None
+    job = None
     if manifest:
         job, namespace = load_manifest(manifest)
-        spec = job.spec
         cluster = replace(cluster, namespace=cluster.namespace or namespace)
     connection = cluster_checks.connect(cluster)
     code = show([connection.finding])
     if not connection.reached:
         return code
-    code |= show(cluster_checks.findings(cluster, spec))
-    if spec:
+    if job is None:
+        return code | show(cluster_checks.findings(cluster, None))
+    spec, output_findings = fill_in(job, cluster.resolve_namespace(), cluster_checks.job_defaults(cluster))
+    code |= show(chain(cluster_checks.findings(cluster, spec), output_findings))
+    if spec.output.uri:
         code |= show(_bucket(spec, cluster, endpoint))
     return code

@@ -8,6 +8,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from tunelet_api.defaults import JobDefaults
 from tunelet_api.schema import Record
 from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level, listed
@@ -25,6 +26,7 @@ class _Config(Record):
     trainer_image: str | None = None
     namespaces: list[str] = []
     own_name: str = ""
+    job_defaults: JobDefaults = JobDefaults()
 
 
 def _config(deployment: Object) -> _Config:
@@ -50,6 +52,7 @@ class Operator:
     trainer_image: str | None
     served_namespaces: list[str]
     """Empty means all."""
+    job_defaults: JobDefaults
 
     @classmethod
     def of(cls, deployment: Object) -> Self:
@@ -66,6 +69,7 @@ class Operator:
             lease_name=config.own_name or metadata["name"],
             trainer_image=config.trainer_image,
             served_namespaces=config.namespaces,
+            job_defaults=config.job_defaults,
         )
 
     def __str__(self) -> str:

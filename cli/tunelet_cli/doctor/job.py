@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tunelet_api.spec import Spec
+from pydantic import ValidationError
+
+from tunelet_api.defaults import JobDefaults, with_defaults
+from tunelet_api.reasons import JobError
+from tunelet_api.schema import explain
+from tunelet_api.spec import FineTuneJob, Spec
 from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.manifest import cluster_violations
@@ -24,6 +29,28 @@ def check_manifest(spec: Spec) -> Iterator[Finding]:
     """Finds what `tunelet run` accepts and a cluster refuses."""
     for violation in cluster_violations(spec):
         yield Finding(Level.ERROR, "manifest", violation, "Correct the manifest.")
+
+
+def fill_in(job: FineTuneJob, namespace: str, defaults: JobDefaults | None) -> tuple[Spec, list[Finding]]:
+    """Returns the spec as the operator would run it, and the findings about its output.
+
+    `defaults` is None if they are not known. A job that gets no output keeps its spec.
+    """
+    if defaults is None and not job.spec.output.uri:
+        message = "not checked: the job has no output.uri, and the operator's defaults cannot be read"
+        return job.spec, [Finding(Level.WARNING, "output", message, "Have an administrator run this command.")]
+    document = job.plain()
+    document["metadata"] |= {"namespace": namespace, "uid": "ID"}
+    try:
+        spec = Spec.model_validate(with_defaults(document, defaults)["spec"])
+    except JobError as error:
+        return job.spec, [Finding(Level.ERROR, "output", str(error), "Set output.uri.")]
+    except ValidationError as error:
+        message = f"with the chart's jobDefaults, {explain(error)}"
+        return job.spec, [Finding(Level.ERROR, "manifest", message, "Set output.uri and storage.")]
+    if job.spec.output.uri:
+        return spec, []
+    return spec, [Finding(Level.OK, "output", f"{spec.output.uri}, by default; each new job gets another ID")]
 
 
 def secret_uses(spec: Spec) -> Iterator[SecretUse]:

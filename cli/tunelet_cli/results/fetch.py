@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from tunelet_api.defaults import as_run
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
@@ -134,11 +135,14 @@ def _result_at(uri: str, storage: Storage, digest: str | None = None) -> Result:
 def _result_of_job(cluster: Cluster, name: str, folder: str, endpoint: str | None) -> Result:
     job = cluster.job(name)
     status = status_of(job)
+    if status.phase is None:  # It has no default output yet.
+        raise UserError(f"{name} has no result: it is new")
+    job = as_run(job)
     uri = job["spec"]["output"]["uri"].rstrip("/")
     if not is_bucket(uri):
         raise UserError(f"{uri} is on a volume; copy {folder}/ from a pod that mounts it, and name that copy")
     if not status.artifact and not folder.startswith(EXPORTS):
-        message = f"{name} has no result: it is {status.phase or 'new'}"
+        message = f"{name} has no result: it is {status.phase}"
         if status.checkpoint and job["spec"]["checkpoint"]["export"] == "every":
             message += f"; --step {status.checkpoint.step} takes its last checkpoint"
         raise UserError(message)

@@ -7,17 +7,18 @@ deletes its Job. So the operator may die between any two writes without losing a
 pod's. The change from one to the other is part of an attempt, and no restart.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import ValidationError
 
+from tunelet_api.defaults import with_defaults
 from tunelet_api.reasons import JobError, Milestone, Reason, Retry
 from tunelet_api.report import Export, Failure
 from tunelet_api.schema import explain
 from tunelet_api.spec import FineTuneJob, Run
 from tunelet_api.status import Phase, Status
 from tunelet_operator.config import Config
-from tunelet_operator.policy import handover, kueue, lifetime, pending, retry, timeouts
+from tunelet_operator.policy import defaults, handover, kueue, lifetime, pending, retry, timeouts
 from tunelet_operator.policy.clock import Clock
 from tunelet_operator.policy.failure import (
     SECONDS_TO_EXIT,
@@ -73,7 +74,9 @@ def decide(observed: Observed, config: Config) -> Plan:
     status = plan.status
     if plan.draft.edited:
         status.restarts_without_progress = None
-    if status.phase == Phase.FAILED and plan.draft.edited:
+    is_retried = plan.draft.edited or defaults.predates_defaults(status, observed.owner)
+    defaults.record(status, observed.owner, config.job_defaults, plan.draft.edited)
+    if status.phase == Phase.FAILED and is_retried:
         status.retries = 0
         plan.draft.restart(_SPEC_CHANGED)
     elif status.phase in (Phase.SUCCEEDED, Phase.FAILED):
@@ -81,12 +84,14 @@ def decide(observed: Observed, config: Config) -> Plan:
     else:
         pinned = config.model_copy(update={"trainer_image": status.trainer_image or config.trainer_image})
         try:
-            _advance(plan, observed, FineTuneJob.model_validate(observed.owner), pinned)
+            owner = with_defaults(observed.owner, status.defaults)
+            _advance(plan, replace(observed, owner=owner), FineTuneJob.model_validate(owner), pinned)
         except ValidationError as error:
             _handle_invalid_spec(plan, observed, error)
         except JobError as error:
             _fail(plan, observed, error)
     lifetime.track_active_time(status, clock)
+    lifetime.track_start_and_completion(status)
     return plan
 
 

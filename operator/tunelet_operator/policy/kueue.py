@@ -2,12 +2,13 @@
 
 import json
 
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure
 from tunelet_api.status import Phase, Status
 from tunelet_operator.policy.observed import state_of
 from tunelet_operator.resources import export_pod, names
-from tunelet_operator.resources.kueue import QUEUE_LABEL, REQUESTED_QUEUE_ANNOTATION, queue_labels
+from tunelet_operator.resources.kueue import REQUESTED_QUEUE_ANNOTATION, queue_labels
 from tunelet_operator.resources.names import Object
 
 

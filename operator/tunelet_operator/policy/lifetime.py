@@ -19,6 +19,13 @@ def track_active_time(status: Status, clock: Clock) -> None:
         status.active_since = None
 
 
+def track_start_and_completion(status: Status) -> None:
+    """Updates `startTime` and `completionTime`."""
+    status.start_time = status.start_time or status.active_since
+    finished = status.condition("Finished")
+    status.completion_time = finished.last_transition_time if finished else None
+
+
 def check_deadline(status: Status, run: Run, clock: Clock) -> None:
     """Raises JobError if the job has used up its active deadline."""
     limit = run.active_deadline_seconds

@@ -4,6 +4,7 @@ It gets what lets `stage` and the sidecar reach the model and the output: their 
 not get what puts a pod on a GPU node, or into a gang.
 """
 
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.placement import EXPORT_PROGRAM, variable
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import FineTuneJob
@@ -11,7 +12,6 @@ from tunelet_api.spec.resources import gpu_limits
 from tunelet_api.stored import ExportSize
 from tunelet_operator.config import Config
 from tunelet_operator.resources import names
-from tunelet_operator.resources.kueue import QUEUE_LABEL
 from tunelet_operator.resources.names import Object
 from tunelet_operator.resources.pod import names_disk, pod_template, reject_operator_account
 from tunelet_operator.resources.pod_template import merge_template

@@ -2,10 +2,10 @@
 
 import json
 
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.spec import GROUP
 from tunelet_operator.resources.names import Object
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class")
 # The Job's labels do not show what the user requested, because Kueue adds a namespace's default queue to them.
 REQUESTED_QUEUE_ANNOTATION = f"{GROUP}/queue"

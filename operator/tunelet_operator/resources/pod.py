@@ -6,6 +6,7 @@ A user's text reaches the pod only as a file, because Kubernetes would expand `$
 import json
 
 from tunelet_api import volumes
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.placement import PROGRAMS, variable
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT
@@ -14,7 +15,6 @@ from tunelet_api.spec.site import count_gpus, gpu_limits
 from tunelet_api.spec.values import amount
 from tunelet_operator.config import Config
 from tunelet_operator.resources import names, propagation
-from tunelet_operator.resources.kueue import QUEUE_LABEL
 from tunelet_operator.resources.names import Object
 from tunelet_operator.resources.pod_template import merge_template
 

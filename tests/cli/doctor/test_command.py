@@ -160,6 +160,20 @@ def test_the_bucket_is_tried_with_the_jobs_keys_which_are_never_printed(keys_are
         assert value not in done.stdout + done.stderr
 
 
+def test_a_job_without_an_output_is_checked_with_the_operators_defaults(kubectl, minio, bucket):
+    path = kubectl.write_job(output=None)
+    assert "error    output: output.uri is required" in kubectl.doctor("--cluster", path, code=1).stdout
+
+    keys = {name: kubectl.environment.pop(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    defaults = {"outputPrefix": f"s3://{bucket}/all", "storage": {"secretName": "s3", "endpoint": minio}}
+    kubectl.answers |= {"secret": secret(**keys), "deployments": {"items": [deployment(jobDefaults=defaults)]}}
+    printed = kubectl.doctor("--cluster", path).stdout
+    assert f"s3://{bucket}/all/ml/test-ID is reachable and writable, with the keys of the Secret s3" in printed
+
+    kubectl.answers["deployments"] = FORBIDDEN
+    assert "warning  output: not checked" in kubectl.doctor("--cluster", path).stdout
+
+
 def test_an_object_store_that_only_the_cluster_may_reach_is_a_warning(kubectl, minio):
     kubectl.answers["secret"] = secret(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b")
     with Proxy(minio) as line:

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.kit.fake_cluster import FakeCluster, at, ended, pod, running, unreachable, unscheduled
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.report import Artifact, Export, Failure, Outcome, Progress, Report, StoredCheckpoint
 from tunelet_operator.resources import names
-from tunelet_operator.resources.kueue import QUEUE_LABEL
 
 EXPORT = Export(converted_bytes=140 * 2**30, memory_bytes=10 * 2**30, disk_bytes=150 * 2**30)
 CONVERTING = EXPORT.model_copy(update={"task": "Converting step 9 to final/", "done_bytes": 1, "total_bytes": 4})

@@ -1,7 +1,7 @@
 """Admission and eviction by Kueue."""
 
 from tests.kit.fake_cluster import FakeCluster, pod, running
-from tunelet_operator.resources.kueue import QUEUE_LABEL
+from tunelet_api.defaults import QUEUE_LABEL
 
 
 def test_an_eviction_by_kueue_is_noticed_even_after_its_pods_have_gone():

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.kit.fake_cluster import FakeCluster, ended, pod, running
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.report import Artifact, Report
-from tunelet_operator.resources.kueue import QUEUE_LABEL
 
 DONE = Report(artifact=Artifact(uri="s3://bucket/out/final", digest="sha256:0"))
 
@@ -42,3 +42,17 @@ def test_a_finished_job_is_deleted_after_its_ttl(last):
     assert cluster.requeue_at == cluster.second + 1
     cluster.step()
     assert cluster.plan.delete == [cluster.owner]
+
+
+def test_a_job_starts_when_it_leaves_the_queue_and_completes_anew_after_an_edit():
+    cluster = FakeCluster(labels={QUEUE_LABEL: "gpus"})
+    assert cluster.step().start_time is None
+    cluster.jobs[0]["spec"]["suspend"] = False
+    assert cluster.step(pod(0), pod(1)).start_time == "2030-01-01T00:00:03Z"
+    assert cluster.step(pod(0, ended(4, cause="DataInvalid"), phase="Failed")).completion_time == "2030-01-01T00:00:04Z"
+    cluster.edit(run={"backoffLimit": 2})
+    assert cluster.step().completion_time is None
+    cluster.step()
+    status = cluster.step(pod(0, ended(7, code=0, report=DONE), attempt=1))
+    assert status.start_time == "2030-01-01T00:00:03Z"
+    assert status.completion_time == "2030-01-01T00:00:07Z"

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.kit.fake_cluster import FakeCluster, at, ended, pod, running, staging, unreachable
+from tunelet_api.defaults import QUEUE_LABEL
 from tunelet_api.report import Progress, Report, StoredCheckpoint
-from tunelet_operator.resources.kueue import QUEUE_LABEL
 
 SHUTDOWN = {"phase": "Failed", "reason": "Terminated", "message": "Pod was terminated for imminent node shutdown."}
 

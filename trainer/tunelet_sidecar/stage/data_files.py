@@ -23,7 +23,7 @@ from tunelet_sidecar.storage import is_unmounted_volume, location
 
 def _without_output(names: Iterable[str], folder: PurePosixPath, spec: Spec) -> list[str]:
     """Leaves out the files that the job itself writes, if its output is inside this data folder."""
-    if is_unmounted_volume(spec.output.uri):  # As for `tunelet preview` and `tunelet plan`.
+    if not spec.output.uri or is_unmounted_volume(spec.output.uri):  # As for `tunelet preview` and `tunelet plan`.
         return list(names)
     output = location(spec.output.uri)
     if not output.is_relative_to(folder):
