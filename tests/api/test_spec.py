@@ -38,6 +38,7 @@ def test_a_broken_rule_is_refused(sections, message):
 
 def test_every_rule_is_among_those_that_the_tests_break():
     schemas = [spec_schema(), *(field for _, field in fields(spec_schema()))]
+    schemas += [schema["items"] for schema in schemas if "items" in schema]
     rules = [rule for schema in schemas for rule in schema.get("x-kubernetes-validations", ())]
     messages = {rule["message"] for rule in rules if "oldSelf" not in rule["rule"]}
     messages = {message.removesuffix(", and hold no credentials") for message in messages}  # See test_credentials.py.
@@ -76,8 +77,10 @@ def test_each_field_is_either_identity_or_known_to_leave_the_result_alone():
     neutral = (
         "checkpoint",
         "data.packing",
+        "data.test",
         "evaluation.everySteps",
         "evaluation.exactMatch",
+        "evaluation.graders",
         "evaluation.perEpoch",
         "exportPod",
         "model.attention",

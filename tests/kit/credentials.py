@@ -33,6 +33,7 @@ IN_EVERY_FIELD = {
     "data.train": {"data": {"train": [_URI]}},
     "data.sources.uri": {"data": {"train": [], "sources": [{"uri": "/a.csv"}, {"uri": _URI}]}},
     "data.validation": {"data": {"validation": [_URI]}},
+    "data.test": {"data": {"test": [_URI]}},
     "checkpoint.resumeFrom": {"checkpoint": {"resumeFrom": _URI}},
     "output.uri": {"output": {"uri": _URI}},
 }
