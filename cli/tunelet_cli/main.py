@@ -241,6 +241,60 @@ def generate(
         generate.generate(result, prompts or [], model, options)
 
 
+@app.command("eval")
+def evaluate(
+    source: Source,
+    data: Annotated[list[str], typer.Argument(help="Files, folders or globs with prompts and their answers.")],
+    grader: Annotated[
+        list[str] | None,
+        typer.Option(help="exact, number, json or toolCall; repeatable. Default: the job's, or exact."),
+    ] = None,
+    graders_from: Annotated[
+        Path | None, typer.Option(metavar="JOB.yaml", help="Use this manifest's graders, also those in Python.")
+    ] = None,
+    row_format: Annotated[str | None, typer.Option("--format", help="As data.format. Default: the job's.")] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(help="As data.columns, such as prompt=question; repeatable. Default: the job's.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score a fixed random sample of this many rows.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most tokens in an answer. Default: the job's, or 256.")
+    ] = None,
+    show: Annotated[int, typer.Option(min=0, help="How many of the rows that got worse to show.")] = 5,
+    predictions: Annotated[Path | None, typer.Option(help="Write every row's answers and grades to this file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the scores, as in scores.json.")] = False,
+    merged: Merged = False,
+    step: Step = None,
+    model: BaseModelUri = None,
+    endpoint: Endpoint = None,
+    namespace: Namespace = None,
+    context: KubectlOption = None,
+    kubeconfig: KubectlOption = None,
+) -> None:
+    """Score a job's result against its base model, on this machine."""
+    refuse_credentials(source, *data, model, endpoint)
+    require_trainer_extra()
+    from tunelet_cli.results import fetch
+
+    with fetch.explain_unreachable_store():
+        result = fetch.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint)
+        from tunelet_cli.results import evaluate
+
+        options = evaluate.Options(
+            grader_types=grader or (),
+            graders_from=graders_from,
+            row_format=row_format,
+            columns=column or (),
+            limit=limit,
+            max_new_tokens=max_new_tokens,
+            show=show,
+            predictions=predictions,
+            as_json=as_json,
+            owns_process=True,
+        )
+        evaluate.evaluate(result, data, model, options)
+
+
 @app.command()
 def doctor(
     manifest: Annotated[

@@ -46,17 +46,34 @@ class LocalResult:
         self.tokenizer = without_defaults(load_tokenizer(folder, str(folder)), spec.data, today)
         """With the chat template of training, which does not add the job's system prompt by itself."""
         self.encoder = ChatEncoder(self.tokenizer, spec.data, today)
+        self._base: Path | None = None
+
+    def fetch_base(self) -> Path:
+        """Returns the folder of the base model, which is downloaded on the first call."""
+        if self._base is None:
+            with explain_missing_base_model():
+                folder = fetch_model(self.spec, self.scratch, None, weights=True).folder
+                check_base(self.folder, folder, self.spec.model.uri)
+            self._base = folder
+        return self._base
+
+    def load_base(self) -> Any:
+        """Returns the base model in eval mode, quantized as it was in training."""
+        return _load_base(self.fetch_base(), self.spec).eval()
 
     def load_model(self, owns_process: bool = False) -> tuple[Any, Path]:
         """Returns the model in eval mode, and the folder of its config.json. It fetches an adapter's base model.
 
         `owns_process` says that nothing else runs in this process, so libraries that are not needed may be hidden.
         """
-        with explain_missing_base_model():
-            base = fetch_model(self.spec, self.scratch, None, weights=True).folder if self.is_adapter else self.folder
-            if owns_process and not needs_bitsandbytes(self.spec, base):
-                disable_bitsandbytes()
-            return _load_model(self.folder, base, self.spec).eval(), base
+        base = self.fetch_base() if self.is_adapter else self.folder
+        if owns_process and not needs_bitsandbytes(self.spec, base):
+            disable_bitsandbytes()
+        if not self.is_adapter:
+            return from_pretrained(self.folder, **_loading_options(self.spec)).eval(), base
+        model = load_adapter(self.load_base(), self.folder)
+        patch_dora(model)
+        return model.eval(), base
 
     def eos_tokens(self, model: Any) -> list[int]:
         """Returns every token that ends an answer: the chat template's, the tokenizer's and the model's."""
@@ -67,28 +84,28 @@ class LocalResult:
         return sorted(token for token in tokens if token is not None)
 
 
-def _load_model(folder: Path, base: Path, spec: Spec) -> Any:
-    """Loads the result in `folder`, on a GPU if one works. For a whole model, `base` is `folder` too."""
+def _loading_options(spec: Spec) -> dict[str, Any]:
+    """Returns the arguments of `from_pretrained` that put a model on a GPU, if one works."""
     problem = gpus.problem()
     if problem and problem.has_gpu:
         log.warning("Answering on the CPU. %s. %s", problem.cause, problem.fix)
     device = torch.device("cpu" if problem else "cuda")
     dtype = compute_dtype(spec, device) if device.type == "cuda" else torch.float32
-    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "use_safetensors": True}
-    if base == folder:
-        return from_pretrained(folder, **options)
-    check_base(folder, base, spec.model.uri)
+    return {"dtype": dtype, "device_map": {"": device}, "use_safetensors": True}
+
+
+def _load_base(base: Path, spec: Spec) -> Any:
+    options = _loading_options(spec)
+    dtype = options["dtype"]
     quantization = spec.resolved().model.quantization
     model = meta_model(base, dtype)
     if is_dequantized(model) or (packed_bits(model) and quantization):
-        load_whole(model, StoredWeights(base, model, spec.model.uri), device, quantization)
+        load_whole(model, StoredWeights(base, model, spec.model.uri), options["device_map"][""], quantization)
     else:
         if quantization:
             dtype_name = str(dtype).removeprefix("torch.")
             options["quantization_config"] = BitsAndBytesConfig(**quantization_options(quantization, dtype_name))
         model = from_pretrained(base, **options)
-    model = load_adapter(model, folder)
-    patch_dora(model)
     return model
 
 

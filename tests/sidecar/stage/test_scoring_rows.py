@@ -119,6 +119,13 @@ def test_the_reference_of_preference_data_is_the_good_answer(objective, rows, st
     assert [row.reference for row in read_rows(work.scoring_rows)] == ["north"]
 
 
+def test_the_test_data_of_a_preference_job_needs_no_rejected_answer(staged, tmp_path):
+    train = jsonl(tmp_path / "rows.jsonl", {"prompt": "Which way?", "chosen": "west", "rejected": "east"})
+    test = jsonl(tmp_path / "test.jsonl", QUESTION)
+    work = staged(objective={"type": "dpo"}, data={"train": [train], "test": [test]})
+    assert [row.reference for row in read_rows(work.scoring_rows)] == ["north"]
+
+
 @pytest.mark.parametrize(
     ("row", "grader", "reason", "message"),
     [

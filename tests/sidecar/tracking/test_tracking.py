@@ -20,6 +20,7 @@ from tests.kit.work import output_lock, save_shard, work_dir
 from tunelet_api.placement import PROGRAMS
 from tunelet_api.reasons import Reason
 from tunelet_api.report import Artifact, Failure, Report
+from tunelet_api.scores import Score
 from tunelet_api.stored import CLAIM, StepMetrics
 from tunelet_pod.workdir import write
 from tunelet_sidecar.output.folders import Output
@@ -84,8 +85,8 @@ def append(work, *texts):
         file.write("".join(texts))
 
 
-def publish(work):
-    write(work.storage_file, Report(artifact=Artifact(uri="final", digest="sha256:0")))
+def publish(work, scores=None):
+    write(work.storage_file, Report(artifact=Artifact(uri="final", digest="sha256:0"), scores=scores))
 
 
 def warnings(caplog):
@@ -227,6 +228,27 @@ def test_mlflow_has_one_run_with_each_step_once_over_all_attempts(attempt, mlflo
     assert run.data.metrics.keys() == KEYS | {"evalLoss"}
     assert history(mlflow, run) == [(step, 1.0) for step in range(1, 201)]
     assert history(mlflow, run, "evalLoss") == [(200, 3.0)]
+
+
+def test_the_scores_follow_the_last_step_and_erase_none_of_it(attempt, mlflow, tmp_path, caplog):
+    work, output = attempt("first", "tensorboard", "mlflow", "wandb")
+    append(work, line(1), line(2))
+    publish(work, {"exact": Score(base=0.25, tuned=0.75, low=0.125, high=1), "evalLoss": Score(tuned=2)})
+    for _ in range(2):  # The sidecar restarts.
+        Tracking(work, output).close()
+
+    expected = {"scores/exact/base": 0.25, "scores/exact/tuned": 0.75, "scores/exact/low": 0.125}
+    expected |= {"scores/exact/high": 1, "scores/evalLoss/tuned": 2}
+    shown = board(tmp_path / "out/tensorboard")
+    assert shown["loss"] == [(1, 1.0), (2, 1.0)]
+    for name, value in expected.items():
+        assert shown[name][-1] == (2, value)
+        assert history(mlflow, runs(mlflow)[0], name) == [(2, value)]
+    summary = {}
+    for record in wandb_records(min(work.placement.work_dir.rglob("*.wandb"))):
+        summary |= plain(record.summary.update)
+    assert expected.items() <= summary.items()
+    assert warnings(caplog) == []
 
 
 def test_other_settings_make_another_mlflow_run_and_are_its_params(attempt, mlflow):

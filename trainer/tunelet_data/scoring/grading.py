@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Grader
 from tunelet_data.chat.limits import TimeLimitExceeded, time_limit
-from tunelet_data.scoring.graders import BUILT_IN, UnusableReferenceError
+from tunelet_data.scoring.graders import BUILT_IN, UnusableReferenceError, parse_calls
 from tunelet_data.scoring.python_grader import python_grades
 from tunelet_data.scoring.results import Grades
 from tunelet_data.scoring.rows import ScoringRow
@@ -39,7 +39,11 @@ def check_references(graders: Sequence[Grader], rows: Sequence[ScoringRow]) -> l
     It runs no user's code, so `stage` may call it.
     """
     grade([grader for grader in graders if grader.type != "python"], rows, [""] * len(rows))
-    return []
+    notices = []
+    for grader in graders:
+        if grader.type == "toolCall" and not any(parse_calls(row, "")[1] for row in rows):
+            notices.append(f"No reference has a tool call, so the grader {grader.metric} passes any answer without one")
+    return notices
 
 
 def _built_in_grades(grader: Grader, rows: Sequence[ScoringRow], answers: Sequence[str]) -> Iterator[float]:

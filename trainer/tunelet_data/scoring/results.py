@@ -46,6 +46,20 @@ def compare(base_grades: Sequence[Grades], tuned_grades: Sequence[Grades]) -> Sc
     return scores
 
 
+def score_table(scores: Scores) -> list[str]:
+    """Returns the lines of a Markdown table, aligned so that it reads well in a terminal too."""
+    rows = [("metric", "base", "tuned", "change", "95% interval")]
+    for metric, score in scores.items():
+        base = "" if score.base is None else f"{score.base:.3f}"
+        change = "" if score.base is None else f"{score.tuned - score.base:+.3f}"
+        interval = "" if score.low is None or score.high is None else f"{score.low:+.3f} to {score.high:+.3f}"
+        rows.append((metric, base, f"{score.tuned:.3f}", change, interval))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [" | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    lines.insert(1, " | ".join("-" * width for width in widths))
+    return [f"| {line} |" for line in lines]
+
+
 def write_predictions(
     path: Path,
     rows: Sequence[ScoringRow],

@@ -1,7 +1,8 @@
 """The rows that are scored: each one's prompt as a server tokenizes it, and the answer that the data expects."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -54,6 +55,16 @@ def read_rows(path: Path) -> list[ScoringRow]:
         return [ScoringRow.model_validate_json(line) for line in file]
 
 
+def _objective_of(files: Sequence[DataFile], data: Data, preferred: ObjectiveType) -> ObjectiveType:
+    """Returns the first objective that can read the first row. KTO reads both labelled answers and pairs."""
+    candidates: tuple[ObjectiveType, ...] = (preferred, "kto", "sft")
+    for objective in candidates:
+        with suppress(JobError):
+            if isinstance(next(read_conversations(files, data, objective=objective), None), Conversation):
+                return objective
+    return preferred
+
+
 class _UnscorableError(Exception):
     """A valid row has nothing to score. The message completes "N rows that ..."."""
 
@@ -100,9 +111,10 @@ class RowBuilder:
             raise JobError(Reason.DATA_INVALID, f"The graders have no row to score: {causes}")
 
     def test_rows(
-        self, files: Iterable[DataFile], objective: ObjectiveType
+        self, files: Sequence[DataFile], objective: ObjectiveType
     ) -> Iterator[tuple[Conversation, ScoringRow]]:
-        """Like `rows`, for files that are no validation examples."""
+        """Like `rows`, for files that are no validation examples. They need not be of the job's `objective`."""
+        objective = _objective_of(files, self._data, objective)
         for conversation, row in self.rows(read_conversations(files, self._data, objective=objective)):
             row.example = None
             yield conversation, row

@@ -7,8 +7,10 @@ import json
 import textwrap
 from collections.abc import Sequence
 
+from tunelet_api.scores import Scores
 from tunelet_api.spec import FineTuneJob, Spec
 from tunelet_api.stored import StepMetrics
+from tunelet_data.scoring.results import score_table
 from tunelet_data.shares import share_table
 from tunelet_pod.workdir import Staged
 from tunelet_sidecar.export.card_usage import usage_sections
@@ -71,6 +73,16 @@ def _preferences_section(spec: Spec, history: Sequence[StepMetrics], step: int) 
     return "\n".join([f"## Preferences\n\nIt was tuned with `{spec.objective_type}`{reference}.\n", *rows, ""])
 
 
+def _scores_section(spec: Spec, scores: Scores) -> str:
+    lines = ["## Scores\n", *score_table(scores), ""]
+    if any(score.low is not None for score in scores.values()):
+        rows = "`data.test`" if spec.data.test else "the validation data"
+        lines.append(f"Graders scored greedy answers to {rows}, which `final/predictions.jsonl` lists.")
+    base = "the base model with `lora.initFrom`" if spec.lora.init_from else "the base model"
+    lines.append(f"The comparison is with {base}. Higher is better, except for `evalLoss`.\n")
+    return "\n".join(lines)
+
+
 def _front_matter(staged: Staged, is_adapter: bool, is_loadable: bool) -> str:
     """Returns the metadata that the Hugging Face Hub reads."""
     lines = []
@@ -106,6 +118,7 @@ def model_card(
     output_format: Format | None = None,
     dtype: str | None = None,
     history: Sequence[StepMetrics] = (),
+    scores: Scores | None = None,
 ) -> str:
     """Returns the model card of the export of `step` or, given `output_format`, of that format's folder.
 
@@ -127,6 +140,8 @@ def model_card(
         f"# {name}\n",
         _summary(description, spec, staged, step),
     ]
+    if scores:
+        sections.append(_scores_section(spec, scores))
     if is_loadable:
         sections.append(usage_sections(name, spec, staged, is_adapter, dtype))
     if spec.objective:

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from tunelet_api.reasons import Reason
+from tunelet_api.scores import Scores
 from tunelet_api.stored import METRICS, StepMetrics, parse_metrics
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
@@ -48,6 +49,7 @@ class Follower:
         self._has_warned = False
         self._file_offset = 0
         self._last_tracked_step = 0
+        self._sent_scores: Scores | None = None
 
     def follow(self, closing: threading.Event) -> None:
         """Sends new lines until `closing` is set, with exponential backoff after errors, and then ends the run."""
@@ -87,7 +89,9 @@ class Follower:
         """Sends the new lines and, given a status, closes the run. Returns whether that succeeded."""
         try:
             tracker = self._open()
+            scores = self._work.report().scores  # Read first, so that their step is among the lines.
             self._send_new_lines(tracker)
+            self._send_scores(tracker, scores)
             if final_status:
                 tracker.close(final_status)
         except Exception as error:
@@ -113,6 +117,16 @@ class Follower:
         if work.staged.resume_step == work.staged.total_steps:
             return work.resume / METRICS
         return work.metrics
+
+    def _send_scores(self, tracker: Tracker, scores: Scores | None) -> None:
+        if not scores or scores == self._sent_scores:
+            return
+        values: dict[str, float] = {}
+        for metric, score in scores.items():
+            values |= {f"scores/{metric}/{part}": value for part, value in score.plain().items()}
+        last_step = parse_metrics(self._metrics_file().read_bytes())[-1].step
+        tracker.send_scores(Point(last_step, time.time(), values))
+        self._sent_scores = scores
 
     def _send_new_lines(self, tracker: Tracker) -> None:
         path = self._metrics_file()

@@ -69,5 +69,10 @@ class Client:
             ]
             self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
 
+    def send_scores(self, scores: Point) -> None:
+        logged = self._client.get_run(self._run_id).data.metrics
+        if any(logged.get(name) != value for name, value in scores.values.items()):
+            self.send([scores])
+
     def close(self, status: RunStatus) -> None:
         self._client.set_terminated(self._run_id, _STATUS[status])

@@ -20,13 +20,11 @@ from tunelet_sidecar.tracking.tracker import Point, RunStatus, run_key
 _NAME = re.compile(r"events\.out\.tfevents\.(?P<number>\d{10})\.tunelet\.(?P<run>\w+)\.(?P<gang>[^/]+)\.(?P<step>\d+)")
 
 
-def _encode(points: list[Point]) -> bytes:
+def _encode(points: list[Point], are_new_steps: bool) -> bytes:
     first = points[0]
-    events = [
-        Event(wall_time=first.time, file_version="brain.Event:2"),
-        # Makes TensorBoard discard what a crashed attempt logged from this step on.
-        Event(wall_time=first.time, step=first.step, session_log=SessionLog(status=SessionLog.START)),
-    ]
+    events = [Event(wall_time=first.time, file_version="brain.Event:2")]
+    if are_new_steps:  # Makes TensorBoard discard what a crashed attempt logged from this step on.
+        events.append(Event(wall_time=first.time, step=first.step, session_log=SessionLog(status=SessionLog.START)))
     for point in points:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in point.values.items()]
         events.append(Event(wall_time=point.time, step=point.step, summary=Summary(value=values)))
@@ -68,9 +66,15 @@ class Client:
         return min(int(latest["step"]), self._work.staged.resume_step)
 
     def send(self, points: list[Point]) -> None:
+        self._write(points, are_new_steps=True)
+
+    def send_scores(self, scores: Point) -> None:
+        self._write([scores], are_new_steps=False)
+
+    def _write(self, points: list[Point], are_new_steps: bool) -> None:
         number = self._last_file_number + 1
         name = f"events.out.tfevents.{number:010d}.tunelet.{self._run}.{self._gang}.{points[-1].step}"
-        content = _encode(points)
+        content = _encode(points, are_new_steps)
         lock.check_held(self._output, self._gang)
         self._output.store.write(f"{TENSORBOARD}/{name}", content)
         self._last_file_number = number

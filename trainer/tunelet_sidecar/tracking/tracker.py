@@ -36,6 +36,9 @@ class Tracker(Protocol):
     def send(self, points: list[Point]) -> None:
         """Appends steps to the run."""
 
+    def send_scores(self, scores: Point) -> None:
+        """Records the result's scores. Their step is the last one, which has been sent already."""
+
     def close(self, status: RunStatus) -> None:
         """Ends the run. A later attempt may open it again."""
 

@@ -46,6 +46,9 @@ class Client:
         for point in points:
             self._run.log(point.values, step=point.step, commit=True)
 
+    def send_scores(self, scores: Point) -> None:
+        self._run.summary.update(scores.values)
+
     def close(self, status: RunStatus) -> None:
         run = self._run
         self._run = None
