@@ -14,6 +14,7 @@ _COLUMNS = (
     ("Step", "integer", ".status.progress.step"),
     ("Of", "integer", ".status.progress.totalSteps"),
     ("Loss", "number", ".status.progress.loss"),
+    ("Score", "string", ".status.score"),
     ("ETA", "string", ".status.eta"),
     ("Age", "date", ".metadata.creationTimestamp"),
 )

@@ -54,6 +54,7 @@ FIELDS = (
     "training.maxGradNorm",
     "training.seed",
     "evaluation.keepBest",
+    "evaluation.earlyStopping",
 )
 IMMUTABLE = (*FIELDS, "output.uri")
 

@@ -132,6 +132,7 @@ class Reason(StrEnum):
     CRASHED = "Crashed", Retry.COUNTED, "The log has the details."
     INTERRUPTED = "Interrupted", Retry.FREE, "The job resumes from its last checkpoint."
     SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job resumes from its last checkpoint."
+    SCORES_OUTDATED = "ScoresOutdated", Retry.FREE, "The job scores it again, without training."
     CHECKPOINT_SKIPPED = "CheckpointSkipped", Retry.FREE, "The next attempt resumes from the previous checkpoint."
     PODS_NOT_READY = (
         "PodsNotReady",
@@ -164,6 +165,7 @@ class Milestone(StrEnum):
     PODS_SCHEDULED = "PodsScheduled"
     STAGING = "Staging"
     TRAINING = "Training"
+    SCORING = "Scoring"
     PUBLISHING = "Publishing"
     EXPORTING = "Exporting"
     CHECKPOINT_STORED = "CheckpointStored"

@@ -55,7 +55,7 @@ class Progress(Record):
     step: int
     """Optimizer steps done."""
     total_steps: int
-    """Optimizer steps in the whole job."""
+    """Optimizer steps in the whole job. Early stopping lowers it to the step at which training has ended."""
     percent: int
     """Percentage of the steps that are done."""
     loss: float | None = None
@@ -78,6 +78,8 @@ class Progress(Record):
     """`rewardMargin` of the validation data, at its last evaluation."""
     reference_percent: int | None = None
     """Before step 1 of DPO, IPO and KTO, the percentage of the reference's log-probabilities that are computed."""
+    scoring_percent: int | None = None
+    """While the base or the result generates answers for the graders, the percentage that is done."""
     tokens_per_second: int | None = None
     """Throughput without padding, summed over all ranks and averaged over the last 20 steps."""
     eta_seconds: int | None = None

@@ -98,6 +98,8 @@ class Status(Facts):
     """The chart's `jobDefaults` when the job began. It keeps them, so that a change of the chart moves no job."""
     requested_disk_bytes: int | None = None
     """Set once an attempt has run out of disk. Later ones request this much, unless the job names its own amount."""
+    score: str | None = None
+    """One of `scores` in readable form, such as `exact 0.03 -> 0.82`: the gate's first, else the first grader's."""
     eta: str | None = None
     """`progress.etaSeconds` in readable form, such as `1h5m`."""
 

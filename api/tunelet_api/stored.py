@@ -22,6 +22,8 @@ ADAPTER_WEIGHTS: Final = "adapter_model.safetensors"
 PROJECTION_FILE: Final = "graph_prefix.safetensors"
 TRAINED_ON: Final = "trained_on.json"
 REFERENCE: Final = "reference.safetensors"
+BASELINE: Final = "baseline.json"
+SCORED_WITH: Final = "scored_with.json"
 SCORES_FILE: Final = "scores.json"
 PREDICTIONS: Final = "predictions.jsonl"
 CHECKPOINTS: Final = "checkpoints"
@@ -31,17 +33,20 @@ PREPARED_RECORD: Final = "dataset.json"
 RECEIPTS: Final = "receipts"
 INTENTS: Final = f"{RECEIPTS}/intents"
 FINAL: Final = "final"
+SCORES: Final = "scores"
+REJECTED: Final = "rejected"
 MERGED: Final = "merged"
 STACKS: Final = "stacks"
 TENSORBOARD: Final = "tensorboard"
 
 # Patterns for the names that a job may write in each kind of folder.
 _IN_BOTH = (MANIFEST, METRICS, ADAPTER_CONFIG, TRAINED_ON, "config.json", "generation_config.json")
-_CHECKPOINT_FILES = (*_IN_BOTH, REFERENCE, CHECKPOINT_INDEX, "__*.distcp")
+_CHECKPOINT_FILES = (*_IN_BOTH, REFERENCE, BASELINE, CHECKPOINT_INDEX, "__*.distcp")
+_SCORE_FILES = (MANIFEST, SCORES_FILE, PREDICTIONS, SCORED_WITH)
 _EXPORT_FILES = (
     *(*_IN_BOTH, JOB_FILE, "README.md", "loss.svg", ADAPTER_WEIGHTS, PROJECTION_FILE, "model*.safetensors*"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-    "*processor_config.json",
+    *("*processor_config.json", SCORES_FILE, PREDICTIONS, SCORED_WITH),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "additional_chat_templates/*.jinja"),
 )
 
@@ -52,6 +57,7 @@ def has_a_jobs_name(key: str) -> bool:
         *(CLAIM, f"{RECEIPTS}/step-*/*.json", f"{INTENTS}/*/*.json", f"{INTENTS}/*/step-*/*.json"),
         *(f"{CHECKPOINTS}/step-*/{name}" for name in _CHECKPOINT_FILES),
         *(f"{folder}/{name}" for folder in (f"{EXPORTS}/step-*", FINAL, MERGED) for name in _EXPORT_FILES),
+        *(f"{folder}/{name}" for folder in (SCORES, REJECTED) for name in _SCORE_FILES),
     )
     if re.match(rf"({INTENTS}/)?{PREPARED}/[0-9a-f]{{64}}/", key):
         return True
@@ -146,6 +152,26 @@ class TrainedOn(Record):
     """Of the frozen weights, with `auto` resolved."""
     fingerprint: str | None = None
     """Of those weights, under an adapter."""
+
+
+class Baseline(Record):
+    """How the model did at step 0. Each checkpoint of a job with validation data or graders carries it along."""
+
+    metrics: dict[str, float] = {}
+    """On the validation data, by their names in metrics.jsonl."""
+    answers: list[str] = []
+    prompts_digest: str | None = None
+    """Of what `answers` were generated from."""
+
+
+class ScoredWith(Record):
+    """What the files in `scores/` were made from."""
+
+    step: int
+    settings: str
+    """A digest of the graders and their settings."""
+    rows: str
+    """A digest of the prompts and the references."""
 
 
 class Receipt(Record):

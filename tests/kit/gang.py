@@ -112,6 +112,8 @@ def _publish(placements):
     output = Output(open_store(spec.output.uri, spec.storage))
     if pods[0].reads_model_by_range():
         stage_model(pods[0], pods[0].staged.provenance.model_revision)
+    if pods[0].has_scores():
+        output.publish(pods[0].scores, "scores", pods[0].last_step(), pods[0].staged.provenance, lambda: None)
     publisher = Publisher(pods[0], output)
     for step in pods[0].waiting_checkpoints():
         for work in pods:

@@ -91,6 +91,19 @@ _FORMATS_WITH_OTHER_COLUMNS = (
 _READABLE = "hf://, s3://, gs://, az://, pvc:// or a path"
 
 # Sections that break one rule each, and what both `tunelet validate` and the API server then say.
+_TESTED = {"test": ["s3://a/test.csv"]}
+_VALIDATED = {"validationFraction": 0.1}
+_NEEDS_ROWS = "evaluation.graders and .gate need data.test, data.validation or data.validationFraction"
+_UNKNOWN_METRIC = (
+    "a gate's metric must be a grader's name, or exact, number, json or toolCall; or, with validation data, evalLoss, "
+    "exactMatch (with evaluation.exactMatch) or evalRewardAccuracy (in preference tuning)"
+)
+
+
+def _gated(metric):
+    return {"evaluation": {"gate": [{"metric": metric, "atLeast": 0.5}]}}
+
+
 BROKEN_RULES = [
     ({"model": {"uri": "oss://bucket/model"}}, f"uri must be {_READABLE}"),
     (
@@ -147,6 +160,18 @@ BROKEN_RULES = [
         {"data": {"chatTemplate": "llama3"}},
         "chatTemplate must be auto, chatml, zephyr, alpaca, plain, none, or the text of a Jinja template",
     ),
+    (
+        {"data": _TESTED, "evaluation": {"earlyStopping": {}}},
+        "evaluation needs data.validation or data.validationFraction",
+    ),
+    ({"evaluation": {"graders": [{"type": "exact"}]}}, _NEEDS_ROWS),
+    (_gated("exact"), _NEEDS_ROWS),
+    ({"data": _VALIDATED, "evaluation": {"maxNewTokens": 8}}, "evaluation.maxNewTokens needs graders, or data.test"),
+    ({"data": _TESTED, "evaluation": {"gate": [{"metric": "exact"}]}}, "set atLeast, atMost or overBase"),
+    (_gated("accuracy") | {"data": _TESTED}, _UNKNOWN_METRIC),
+    (_gated("evalLoss") | {"data": _TESTED}, _UNKNOWN_METRIC),
+    (_gated("exactMatch") | {"data": _VALIDATED}, _UNKNOWN_METRIC),
+    (_gated("evalRewardAccuracy") | {"data": _VALIDATED}, _UNKNOWN_METRIC),
     ({"model": {"cache": "s3://a/b"}}, "cache must be pvc:// or a path"),
     (
         {"model": {"uri": "pvc://a/b", "cache": "pvc://a/c"}},

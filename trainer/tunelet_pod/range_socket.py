@@ -18,7 +18,7 @@ from tunelet_api.schema import Record
 from tunelet_pod.mounts import RangeFiles, mount
 from tunelet_pod.workdir import WorkDir
 
-Folder = Literal["model", "checkpoint"]
+Folder = Literal["model", "checkpoint", "best"]
 
 _MAX_ADDRESS_BYTES = 103
 # The kubelet's longest pause before it restarts a container is five minutes.
@@ -116,3 +116,8 @@ def mount_from_sidecar(work: WorkDir) -> None:
         mount(work.staged.model_dir, partial(_served_files, work, "model"))
     if work.reads_checkpoint_by_range():
         mount(work.resume, partial(_served_files, work, "checkpoint"))
+
+
+def mount_best_from_sidecar(work: WorkDir) -> None:
+    """Mounts the shards of the best step's checkpoint. Requires `work.has_best_checkpoint()`."""
+    mount(work.best, partial(_served_files, work, "best"))

@@ -5,6 +5,7 @@ existence is the signal. `WorkDir` has a predicate for each such state and a met
 never test a path themselves.
 """
 
+import hashlib
 import os
 import shutil
 import time
@@ -18,7 +19,17 @@ from tunelet_api.reasons import Reason
 from tunelet_api.report import DataCounts, Failure, Report, root_cause, shortened
 from tunelet_api.schema import Record
 from tunelet_api.spec import FineTuneJob
-from tunelet_api.stored import METRICS, Preflight, Provenance, StepMetrics, parse_metrics, step_name, step_of
+from tunelet_api.stored import (
+    BASELINE,
+    METRICS,
+    Baseline,
+    Preflight,
+    Provenance,
+    StepMetrics,
+    parse_metrics,
+    step_name,
+    step_of,
+)
 from tunelet_pod.disk import out_of_disk
 
 R = TypeVar("R", bound=Record)
@@ -49,6 +60,8 @@ class Staged(Record):
     memory: int | None = None
     """The trainer container's memory limit in bytes. Only `stage` gets it in its environment."""
     preflight: Preflight | None = None
+    needs_scores: bool = False
+    """Whether the job has graders, and the output lacks their scores of the result."""
     is_dataset_stored: bool = False
     """Whether the examples came from the output, instead of being tokenized in this pod."""
 
@@ -95,6 +108,9 @@ class WorkDir:
         self.saving = root / "saving"
         self.held = root / "held"
         self.outbox = root / "outbox"
+        self.baseline = root / BASELINE
+        self.saving_scores = self.saving / "scores"
+        self.scores = root / "scores"
         self.stop_file = root / "stop"
         self.heartbeats = root / "heartbeats"
         self.nccl_logs = root / "nccl"
@@ -102,6 +118,7 @@ class WorkDir:
         # Written by the sidecar, after a first version by stage.
         self.storage_file = root / "storage.json"
         self.scratch = root / "scratch"
+        self.best = root / "best-checkpoint"
         self.ranges_socket = root / "ranges.sock"
         # Written by any process that fails.
         self.failures = root / "failures"
@@ -164,6 +181,21 @@ class WorkDir:
             return []
         return parse_metrics((self.resume / METRICS).read_bytes())
 
+    def resumed_baseline(self) -> Baseline:
+        """Returns what the checkpoint that `stage` downloaded knows of step 0."""
+        return read(self.resume / BASELINE, Baseline) or Baseline()
+
+    def scoring_rows_digest(self) -> str:
+        """Returns a digest of the prompts and references that `stage` prepared for the graders."""
+        with self.scoring_rows.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def needs_workers(self) -> bool:
+        """Whether `stage` has left steps to train, or a result to score."""
+        if not self.is_staged():
+            return False
+        return self.staged.resume_step < self.staged.total_steps or self.staged.needs_scores
+
     # Training.
 
     def workers_started(self) -> bool:
@@ -196,6 +228,11 @@ class WorkDir:
         """Whether the last step is done. Its checkpoint may not be uploaded yet."""
         progress = self.report().progress
         return progress is not None and progress.step == progress.total_steps
+
+    def last_step(self) -> int:
+        """Returns the step that ends training. Early stopping lowers it, before that step's checkpoint is saved."""
+        progress = self.report().progress
+        return progress.total_steps if progress else self.staged.total_steps
 
     def is_published(self) -> bool:
         """Whether the job's result is complete in the output's `final/`."""
@@ -263,6 +300,29 @@ class WorkDir:
         shutil.rmtree(trash, ignore_errors=True)
         self.waiting_checkpoint(step).rename(trash)
         shutil.rmtree(trash)
+
+    # Scoring the result.
+
+    def awaited_best_step(self) -> int | None:
+        """Returns the earlier step that `keepBest` has chosen, if the trainer has to load it again to score it."""
+        progress = self.report().progress
+        if not (self.staged.needs_scores and self.job.spec.evaluation.keep_best):
+            return None
+        if progress is None or progress.step < progress.total_steps or progress.best_step == progress.step:
+            return None
+        return progress.best_step
+
+    def has_best_checkpoint(self) -> bool:
+        """Whether the sidecar has fetched that step's index, and serves its shards."""
+        return self.best.exists()
+
+    def release_scores(self) -> None:
+        """Hands the result's scores and predictions to the sidecar."""
+        self.saving_scores.rename(self.scores)
+
+    def has_scores(self) -> bool:
+        """Whether the trainer has scored the result in this attempt."""
+        return self.scores.exists()
 
     # Failures.
 

@@ -3,6 +3,7 @@
 The thread runs its tasks in order, so every pod holds back and releases the same checkpoints.
 """
 
+import shutil
 from collections import deque
 from collections.abc import Iterable
 from concurrent import futures
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunelet_api.stored import METRICS
+from tunelet_api.stored import BASELINE, METRICS
 from tunelet_data.reference import Reference
 from tunelet_model.checkpoint.writer import ShardWriter, copy_to_host
 from tunelet_model.compat.torch import copy_tensors
@@ -102,6 +103,8 @@ class Checkpointer:
             revision = work.staged.provenance.model_revision
             self._train_model.save_config(folder, work.staged.model_name, revision, self._base_fingerprint)
             (folder / METRICS).write_bytes(work.metrics.read_bytes()[:metrics_size])
+            if work.baseline.exists():
+                shutil.copyfile(work.baseline, folder / BASELINE)
             if self._reference:
                 self._reference.save(folder)
         world.all_reduce_sum(torch.zeros(1), world.checkpoint_group)  # A barrier: all ranks have written.

@@ -21,7 +21,7 @@ from tunelet_trainer.kernels.gather import gather
 
 
 @contextmanager
-def _embedding(soft_tokens: SoftTokens, train_model: TrainModel) -> Iterator[None]:
+def embedding_soft_tokens(soft_tokens: SoftTokens, train_model: TrainModel) -> Iterator[None]:
     """Puts the projected graph embeddings into the output of the model's embedding layer."""
     projected = train_model.get_submodule(PROJECTION)(soft_tokens.embeddings)
 
@@ -52,7 +52,7 @@ def _logits(train_model: TrainModel, batch: MicroBatch) -> Tensor:
         return gather(args[0].flatten(0, 1), 0, batch.supervised_indices)[None]
 
     with (
-        _embedding(batch.soft_tokens, train_model) if batch.soft_tokens else nullcontext(),
+        embedding_soft_tokens(batch.soft_tokens, train_model) if batch.soft_tokens else nullcontext(),
         model.get_output_embeddings().register_forward_pre_hook(select_supervised),
     ):
         logits: Tensor = model(**inputs, use_cache=False, output_router_logits=False).logits[0]

@@ -6,7 +6,7 @@ step.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -103,11 +103,13 @@ class Decoder:
         """Puts the graph embeddings into a batch that is padded on the left to `length`."""
         return nullcontext()
 
-    def batches(self, prompts: Sequence[Prompt], cache_tokens: int, max_size: int) -> Iterator[list[int]]:
-        """Yields the prompts' indices in batches of similar length. The longest come first, to fail early."""
+    def batches(
+        self, prompts: Sequence[Prompt], indices: Iterable[int], cache_tokens: int, max_size: int
+    ) -> Iterator[list[int]]:
+        """Yields these indices of prompts in batches of similar length. The longest come first, to fail early."""
         batch: list[int] = []
         longest = 0
-        for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids)):
+        for index in sorted(indices, key=lambda index: -len(prompts[index].ids)):
             length = len(prompts[index].ids)
             fits = (len(batch) + 1) * (longest + self._max_new_tokens) <= cache_tokens
             is_full = len(batch) >= min(max_size, _MAX_BATCH_SIZE) or not fits
@@ -128,10 +130,13 @@ class Decoder:
         prefix = list(commonprefix(all_but_last))
         return prefix if len(prefix) >= _MIN_SHARED_TOKENS else []
 
-    def _forward(self, input_ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    def _forward(
+        self, input_ids: Tensor, mask: Tensor, cache: Any, starts: Sequence[Prompt] = ()
+    ) -> tuple[Tensor, Any]:
         """Returns each row's likeliest next token, [batch], and the cache.
 
-        `input_ids` is [batch, new tokens], and `mask` [batch, cached and new tokens].
+        `input_ids` is [batch, new tokens], and `mask` [batch, cached and new tokens]. `starts` are the prompts, if
+        `input_ids` holds their first tokens.
         """
         inputs = {"input_ids": input_ids, "attention_mask": mask, "cache": cache, "use_cache": True}
         if "position_ids" in self._arguments:
@@ -139,7 +144,12 @@ class Decoder:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(0, last)[:, -input_ids.shape[1] :]
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = 1
-        output = self._run(lambda: self._model(**inputs))
+
+        def compute() -> Any:
+            with self._soft_tokens(starts, input_ids.shape[1]) if starts else nullcontext():
+                return self._model(**inputs)
+
+        output = self._run(compute)
         return output.logits[:, -1].argmax(-1), output.cache
 
     def _prefill(self, prompts: Sequence[Prompt], prefix: list[int]) -> tuple[Tensor, Tensor, Any]:
@@ -160,8 +170,7 @@ class Decoder:
         if prefix:
             _, cache = self._forward(input_ids[:1, : len(prefix)], mask[:1, : len(prefix)], None)
             cache.reorder_cache(mask.new_zeros(len(prompts)))
-        with self._soft_tokens(prompts, length):
-            tokens, cache = self._forward(input_ids[:, len(prefix) :], mask, cache)
+        tokens, cache = self._forward(input_ids[:, len(prefix) :], mask, cache, () if prefix else prompts)
         return tokens, mask, cache
 
     def _limit(self, prompt: Prompt) -> int:
@@ -201,7 +210,7 @@ class Decoder:
     ) -> list[Answer]:
         """Answers any number of prompts. `on_progress` gets how many are done."""
         answers: dict[int, Answer] = {}
-        for indices in self.batches(prompts, CACHE_TOKENS[self.device.type], len(prompts)):
+        for indices in self.batches(prompts, range(len(prompts)), CACHE_TOKENS[self.device.type], len(prompts)):
             batch = [prompts[index] for index in indices]
             answers.update(zip(indices, self.answer(batch, self.shared_prefix(batch)), strict=True))
             on_progress(len(answers))

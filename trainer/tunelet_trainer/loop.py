@@ -4,16 +4,18 @@ import math
 import time
 from collections.abc import Callable
 
+from tunelet_api.early_stopping import Patience
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.scores import EVAL_LOSS, EVAL_REWARD_ACCURACY, EXACT_MATCH
 from tunelet_api.spec import Spec
-from tunelet_api.stored import StepMetrics, best_of
+from tunelet_api.stored import Baseline, StepMetrics, best_of
 from tunelet_data.chat.tokenizer import position_limit
 from tunelet_data.example import Example
 from tunelet_data.reference import Reference
 from tunelet_data.sampler import is_due, step_examples, steps_per_epoch, trained_examples
 from tunelet_data.token_store import Examples, open_examples
 from tunelet_pod.process import log
-from tunelet_pod.workdir import WorkDir
+from tunelet_pod.workdir import WorkDir, write
 from tunelet_trainer.checkpointer import Checkpointer
 from tunelet_trainer.evaluation import evaluate
 from tunelet_trainer.metrics import Recorder
@@ -21,6 +23,7 @@ from tunelet_trainer.objectives.base import evaluation_name
 from tunelet_trainer.parallel import nccl
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.schedule import checkpoint_due, learning_rate
+from tunelet_trainer.scoring import Scorer
 from tunelet_trainer.step import TrainStep
 
 _step_pre_hooks: list[Callable[["Trainer", int], object]] = []
@@ -65,11 +68,20 @@ class Trainer:
         self._steps_per_epoch = steps_per_epoch(len(train), self._spec.training)
         self.train_step = TrainStep(work, world, _longest_sample(train, self._total_steps, self._spec))
         self._transport = nccl.transport() if world.size > 1 else None
-        self._checkpointer = Checkpointer(work, world, self.train_step, self._reference)
         self._saved_at = time.monotonic()
+        self._recorder: Recorder | None = None
+        self._baseline = work.resumed_baseline()
+        self._scorer = None
+        if work.staged.needs_scores:
+            self._scorer = Scorer(work, world, self.train_step, validation, self._record_scoring)
+        self._early_stopping_notices: list[str] = []
 
     def run(self) -> None:
         """Trains to the end, or to the step at which any pod is asked to stop. Either way that step is saved."""
+        if self.work.staged.resume_step and not self._complete_baseline():  # While the model is still that of step 0.
+            return
+        self.train_step.resume(self.work)
+        self._checkpointer = Checkpointer(self.work, self.world, self.train_step, self._reference)
         try:
             self._run()
         except Exception:
@@ -81,33 +93,86 @@ class Trainer:
         trainable = sum(parameter.shape.numel() for parameter in self.train_step.train_model.trainable.values())
         if self.world.rank == 0:
             self._log_setup(trainable)
-        recorder = Recorder(self.work, trainable, history, self._notices) if self.world.is_local_rank_zero else None
-        if not history and not self._compute_reference(recorder):
+        if self.world.is_local_rank_zero:
+            self._recorder = Recorder(self.work, trainable, history, self._notices)
+        if not history and not (self._compute_reference() and self._complete_baseline()):
             return
+        best, stopped = self._train_steps(history)
+        self._checkpointer.check(wait=True)
+        if self._scorer and not stopped:
+            step = best.step if best and self._spec.evaluation.keep_best else self._total_steps
+            self._scorer.score_result(self._baseline, step, is_last_step=step == self._total_steps)
+
+    def _train_steps(self, history: list[StepMetrics]) -> tuple[StepMetrics | None, bool]:
+        """Trains the steps that are left. Returns the best step's metrics, and whether the job was asked to stop."""
         best = best_of(history)
+        patience = Patience(self._spec.evaluation.early_stopping, self._baseline, history)
         self._saved_at = time.monotonic()
-        for step in range(self.work.staged.resume_step + 1, self._total_steps + 1):
+        step = self.work.staged.resume_step
+        while step < self._total_steps:
+            step += 1
             for hook in _step_pre_hooks:
                 hook(self, step)
             metrics = self._train(step)
-            self._evaluate(metrics, interruptible=step < self._total_steps)
-            if recorder:
-                recorder.record(metrics)
+            # An evaluation that may be the last must be in that step's checkpoint.
+            self._evaluate(metrics, interruptible=step < self._total_steps and patience.left > 1)
+            patience.record(metrics)
+            if patience.has_run_out and step < self._total_steps:
+                self._stop_early(patience.notice(step, self._total_steps), step)
+            if self._recorder:
+                self._recorder.record(metrics, self._total_steps)
             best = best_of([best, metrics] if best else [metrics])
             stops = self._checkpoint(step, is_best=self._spec.evaluation.keep_best and best is metrics)
             if stops:
-                break
+                return best, True
             self._prepare_checkpoint(step + 1, metrics.seconds)
-        self._checkpointer.check(wait=True)
+        return best, False
 
-    def _compute_reference(self, recorder: Recorder | None) -> bool:
+    def _stop_early(self, notice: str, step: int) -> None:
+        self._total_steps = step
+        self._early_stopping_notices = [notice]
+        if self.world.rank == 0:
+            log.info("%s", notice)
+
+    def _compute_reference(self) -> bool:
         """Runs the untrained model over the data, if the objective needs that. Returns False if it was stopped."""
         for percent in self._reference.compute(self.train_step.log_probs_of) if self._reference else ():
-            if recorder:
-                recorder.record_reference(percent)
+            if self._recorder:
+                self._recorder.record_reference(percent)
             if percent < 100 and self.world.any_rank(self.work.stop_requested()):
                 return False
         return True
+
+    def _record_scoring(self, percent: int | None) -> None:
+        if self._recorder:
+            self._recorder.record_scoring(percent)
+
+    def _complete_baseline(self) -> bool:
+        """Scores step 0, as far as no checkpoint has that already. Returns False if the job was stopped."""
+        baseline = self._baseline
+        if self._validation and not baseline.metrics and self._has_starting_weights():
+            result = evaluate(self._validation, self.train_step, self.world, self.work.stop_requested)
+            if result is None:
+                return False
+            if not math.isfinite(result.loss):
+                raise JobError(Reason.NON_FINITE_LOSS, f"Before step 1 the validation loss is {result.loss}")
+            baseline.metrics = {EVAL_LOSS: result.loss, EXACT_MATCH: result.exact_match}
+            accuracy = result.metrics.get("rewardAccuracy")
+            if accuracy is not None and not self._reference:  # Against itself, the model ties on every pair.
+                baseline.metrics[EVAL_REWARD_ACCURACY] = accuracy
+            if self.world.rank == 0:
+                log.info("before step 1 evalLoss %.4f", result.loss)
+        if self._scorer and not self._scorer.add_answers(baseline):
+            return False
+        if self.world.rank == 0 and baseline != Baseline():
+            write(self.work.baseline, baseline)
+        return True
+
+    def _has_starting_weights(self) -> bool:
+        """Whether the model was loaded as it was at step 0. To resume, only a job with graders reads `initFrom`."""
+        prefix = self._spec.graph_prefix
+        is_initialized = self._spec.lora.init_from or (prefix and prefix.init_from)
+        return not (is_initialized and self.work.staged.resume_step) or bool(self._spec.graders)
 
     def _resumed_history(self) -> list[StepMetrics]:
         history = self.work.resumed_metrics(self.work.staged.resume_step)
@@ -205,7 +270,9 @@ class Trainer:
             log.warning("%s", notice)
 
     def _notices(self) -> list[str]:
-        notices = [*self.train_step.kernels.notices, *self.train_step.batcher.notices]
+        notices = [*self._early_stopping_notices, *self.train_step.kernels.notices, *self.train_step.batcher.notices]
+        if self._scorer:
+            notices += self._scorer.notices
         if self._transport:
             notices += self._transport.notices(self._spec.parallel.nodes)
         return notices

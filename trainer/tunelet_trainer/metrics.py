@@ -54,13 +54,16 @@ class Recorder:
             log.info("The reference's log-probabilities are %d%% computed", percent)
         self._reference_percent = percent
 
-    def record(self, metrics: StepMetrics) -> None:
-        """Appends a step's line, updates the progress, and logs it."""
+    def record_scoring(self, percent: int | None) -> None:
+        """Updates the progress of generating answers. None ends it."""
+        self._publish(self._progress.model_copy(update={"scoring_percent": percent, "reference_percent": None}))
+
+    def record(self, metrics: StepMetrics, total: int) -> None:
+        """Appends a step's line, updates the progress, and logs it. `total` is the step that ends training."""
         with self._work.metrics.open("a", encoding="utf-8") as file:
             file.write(_line(metrics))
         self._recent.append(metrics)
         seconds = sum(step.seconds for step in self._recent)
-        total = self._work.staged.total_steps
         if metrics.eval_loss is not None:  # Only the best and the last are shown.
             self._evaluated = [best_of(self._evaluated) or metrics, metrics]
         progress = Progress.after([*self._evaluated, metrics], total)
@@ -80,5 +83,6 @@ class Recorder:
                 log.info("after %d steps evalLoss %.4f%s%s", metrics.step, metrics.eval_loss, exact, rewards)
 
     def _publish(self, progress: Progress) -> None:
+        self._progress = progress
         report = Report(progress=progress, trainable_parameters=self._trainable, notices=self._notices() or None)
         write(self._work.training_file, report)

@@ -13,9 +13,10 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_data.example import Example
 from tunelet_model.checkpoint import reader
 from tunelet_model.checkpoint.flat_shard import FlatShard
+from tunelet_model.compat.transformers import attention_implementation
 from tunelet_model.initialization import seed_from
 from tunelet_pod import heartbeat
-from tunelet_pod.range_socket import mount_from_sidecar
+from tunelet_pod.range_socket import mount_best_from_sidecar, mount_from_sidecar
 from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.batch import MicroBatch, collate
 from tunelet_trainer.forward import score_tokens
@@ -53,7 +54,7 @@ class Scored:
 
 class TrainStep:
     def __init__(self, work: WorkDir, world: World, longest: Example) -> None:
-        """Loads the model, chooses the kernels and the micro-batch size, and loads the checkpoint to resume from.
+        """Loads the model as it is at step 0, and chooses the kernels and the micro-batch size.
 
         `longest` has the most tokens that the job will need in one micro-batch.
         """
@@ -61,16 +62,18 @@ class TrainStep:
         self._seed = work.job.spec.training.seed
         self.objective = objective_for(work.job.spec)
         mount_from_sidecar(work)
-        self.train_model, self._strategy = parallelize(work, world)
-        self._recovery = Recovery(world, self._strategy)
+        self.train_model, self.strategy = parallelize(work, world)
+        self.recovery = Recovery(world, self.strategy)
+        self.models_attention = attention_implementation(self.train_model.model)
+        """The attention implementation that the model had before any kernel replaced it."""
         self.kernels = probe_kernels(self.train_model, partial(self._dry_step, None), world.any_rank)
         self.batcher = MicroBatcher(self.train_model, self.kernels, world, self._try_micro_batch, longest)
-        for name, shard in self._strategy.state().items():
+        for name, shard in self.strategy.state().items():
             if name.startswith(reader.MOMENTS):  # The dry steps have left their gradients there.
                 shard.values.zero_()
-        self._resume(work)
+        self._check_resume_step(work)
 
-    def _resume(self, work: WorkDir) -> None:
+    def _check_resume_step(self, work: WorkDir) -> None:
         world = self._world
         step = work.staged.resume_step
         # The pods could differ if a Job were suspended and resumed behind the operator's back.
@@ -78,14 +81,26 @@ class TrainStep:
         steps_differ = world.any_rank(summed_steps != step * world.size)
         if steps_differ:
             raise JobError(Reason.INTERRUPTED, "The pods were about to start from different steps")
+
+    def resume(self, work: WorkDir) -> None:
+        """Loads the checkpoint to resume from, if there is one."""
+        world = self._world
+        step = work.staged.resume_step
         if step:
             heartbeat.send()
-            reader.load(self._strategy.state(), work.resume, world.readers(world.checkpoint_group))
+            reader.load(self.strategy.state(), work.resume, world.readers(world.checkpoint_group))
             world.barrier()
             if world.is_local_rank_zero:  # The next checkpoint needs the disk space.
                 for shard_file in work.resume.glob("*.distcp"):
                     shard_file.unlink()
-        self._strategy.resume_at(step)
+        self.strategy.resume_at(step)
+
+    def load_best(self, work: WorkDir) -> None:
+        """Loads the weights of the best step, once training has ended."""
+        mount_best_from_sidecar(work)
+        weights = {name: shard for name, shard in self.strategy.state().items() if name.startswith(reader.PARAMETERS)}
+        reader.load(weights, work.best, self._world.readers(self._world.checkpoint_group))
+        self.strategy.resume_at(0)
 
     def _collate(self, examples: Sequence[Example]) -> MicroBatch:
         model = self.train_model
@@ -94,7 +109,7 @@ class TrainStep:
     def _forward(self, logit_transform: LogitTransform | None, batch: MicroBatch) -> TokenScores:
         heartbeat.send()
         equal_weights = self.objective.weighs_tokens_equally
-        return self._strategy.forward(partial(score_tokens, self.train_model, batch, logit_transform, equal_weights))
+        return self.strategy.forward(partial(score_tokens, self.train_model, batch, logit_transform, equal_weights))
 
     def _score(self, samples: list[Sample]) -> Scored:
         """Runs the forward pass and the objective on one micro-batch, which may be empty."""
@@ -116,7 +131,7 @@ class TrainStep:
         total = torch.zeros((), device=self._world.device)
         for sums in micro_batch_sums:
             normalized = sums / normalizer
-            self._strategy.backward(normalized[0])
+            self.strategy.backward(normalized[0])
             total = total + normalized.detach()
         return total
 
@@ -126,8 +141,8 @@ class TrainStep:
         """Returns the global loss and metrics, and the gradient norm. It starts over if float16 overflows."""
         while True:
             torch.manual_seed(seed)  # Dropout repeats itself after a resume.
-            total = self._recovery.run(lambda: self.forward_backward(forward(), normalizer))
-            grad_norm = self._strategy.step(learning_rate)
+            total = self.recovery.run(lambda: self.forward_backward(forward(), normalizer))
+            grad_norm = self.strategy.step(learning_rate)
             if grad_norm is not None:
                 return self._world.all_reduce_sum(total).tolist(), grad_norm
 
@@ -165,7 +180,7 @@ class TrainStep:
         """Runs this rank's share of the samples, without gradients and dropout."""
 
         def score_all(micro_batches: list[list[Sample]]) -> list[Scored]:
-            return self._recovery.run(lambda: [self._score(micro_batch) for micro_batch in micro_batches])
+            return self.recovery.run(lambda: [self._score(micro_batch) for micro_batch in micro_batches])
 
         with self.train_model.evaluating():
             return self.batcher.run(samples, score_all)
@@ -184,12 +199,12 @@ class TrainStep:
             return found
 
         with self.train_model.evaluating():
-            share = self.batcher.run(samples, lambda batches: self._recovery.run(partial(own_share, batches)))
+            share = self.batcher.run(samples, lambda batches: self.recovery.run(partial(own_share, batches)))
         return self._world.all_reduce_sum(share).numpy()
 
     def state(self) -> dict[str, FlatShard]:
         """Returns this rank's shards of a checkpoint, with the buffers that an export needs beside the parameters."""
-        state = self._strategy.state()
+        state = self.strategy.state()
         for name, path in self.train_model.exported_buffers.items():
             state[reader.key(reader.BUFFERS, name)] = FlatShard.whole(self.train_model.get_buffer(path))
         return state

@@ -13,6 +13,7 @@ from tunelet_api.spec.combinations import CONFLICTS
 from tunelet_api.spec.data import Data, names_column_cel
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_api.spec.evaluation import Evaluation
+from tunelet_api.spec.evaluation_rules import EVALUATION_RULES
 from tunelet_api.spec.export_pod import ExportPod
 from tunelet_api.spec.grader import WITHOUT_SETTINGS, Grader
 from tunelet_api.spec.graph_prefix import GraphPrefix
@@ -112,12 +113,7 @@ class Spec(Section):
             lambda spec: spec.method == "lora" or spec.lora == Lora(),
             "method: full has no adapter; remove lora, or use method: lora",
         ),
-        Rule(
-            "size(self.data.validation) > 0 || has(self.data.validationFraction) || "
-            + _is_default_cel("evaluation", Evaluation),
-            lambda spec: spec.data.is_validated or spec.evaluation == Evaluation(),
-            "evaluation needs data.validation or data.validationFraction",
-        ),
+        *EVALUATION_RULES,
         Rule(
             "size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)",
             lambda spec: spec.data.validation or not (spec.graph_prefix and spec.graph_prefix.validation_embeddings),

@@ -31,6 +31,9 @@ spec:
     - name: Loss
       type: number
       jsonPath: .status.progress.loss
+    - name: Score
+      type: string
+      jsonPath: .status.score
     - name: ETA
       type: string
       jsonPath: .status.eta
@@ -805,7 +808,7 @@ spec:
                     description: Also report the fraction of the examples whose last answer greedy decoding reproduces token for token.
                     type: boolean
                   earlyStopping:
-                    description: End training once `evalLoss` has stopped falling. With `keepBest`, `final/` is the best step, else the last.
+                    description: End training once `evalLoss` has stopped falling. With `keepBest`, `final/` is the best step, else the last. Immutable.
                     properties:
                       patience:
                         default: 3
@@ -929,6 +932,8 @@ spec:
                   message: two graders have the same name; a grader without a name has that of its type
                 - rule: 'has(self.keepBest) ? has(oldSelf.keepBest) && self.keepBest == oldSelf.keepBest : !has(oldSelf.keepBest)'
                   message: 'evaluation.keepBest is immutable: delete the job and apply it again, or apply one with another name'
+                - rule: 'has(self.earlyStopping) ? has(oldSelf.earlyStopping) && self.earlyStopping == oldSelf.earlyStopping : !has(oldSelf.earlyStopping)'
+                  message: 'evaluation.earlyStopping is immutable: delete the job and apply it again, or apply one with another name'
               checkpoint:
                 description: When checkpoints are saved. A job that stops or finishes always saves one.
                 properties:
@@ -1206,8 +1211,14 @@ spec:
             x-kubernetes-validations:
             - rule: self.method == 'lora' || self.lora.rank == 8 && self.lora.alpha == 32 && self.lora.dropout == 0.0 && self.lora.targets == ["all-linear"] && self.lora.experts == false && self.lora.rslora == false && self.lora.dora == false && size(self.lora.rankPattern) == 0 && size(self.lora.alphaPattern) == 0 && size(self.lora.modulesToSave) == 0 && self.lora.bias == "none" && !has(self.lora.initFrom)
               message: 'method: full has no adapter; remove lora, or use method: lora'
-            - rule: size(self.data.validation) > 0 || has(self.data.validationFraction) || !has(self.evaluation.perEpoch) && !has(self.evaluation.everySteps) && self.evaluation.keepBest == false && self.evaluation.exactMatch == false && !has(self.evaluation.earlyStopping) && !has(self.evaluation.graders) && !has(self.evaluation.maxNewTokens) && !has(self.evaluation.gate)
+            - rule: (size(self.data.validation) > 0 || has(self.data.validationFraction)) || !(has(self.evaluation.perEpoch) || has(self.evaluation.everySteps) || has(self.evaluation.earlyStopping) || self.evaluation.keepBest || self.evaluation.exactMatch)
               message: evaluation needs data.validation or data.validationFraction
+            - rule: (size(self.data.validation) > 0 || has(self.data.validationFraction)) || (has(self.data.test) && size(self.data.test) > 0) || !((has(self.evaluation.graders) && size(self.evaluation.graders) > 0) || (has(self.evaluation.gate) && size(self.evaluation.gate) > 0))
+              message: evaluation.graders and .gate need data.test, data.validation or data.validationFraction
+            - rule: '!has(self.evaluation.maxNewTokens) || (has(self.data.test) && size(self.data.test) > 0) || (has(self.evaluation.graders) && size(self.evaluation.graders) > 0) || ((has(self.evaluation.gate) && size(self.evaluation.gate) > 0) && self.evaluation.gate.exists(threshold, threshold.metric in ["exact", "number", "json", "toolCall"]))'
+              message: evaluation.maxNewTokens needs graders, or data.test
+            - rule: "!(has(self.evaluation.gate) && size(self.evaluation.gate) > 0) || self.evaluation.gate.all(threshold, threshold.metric in [\"exact\", \"number\", \"json\", \"toolCall\"] || ((has(self.evaluation.graders) && size(self.evaluation.graders) > 0) && self.evaluation.graders.exists(grader, has(grader.name) ? grader.name == threshold.metric : grader.type == threshold.metric)) || ((size(self.data.validation) > 0 || has(self.data.validationFraction)) && (threshold.metric == 'evalLoss' || (threshold.metric == 'exactMatch' && self.evaluation.exactMatch) || (threshold.metric == 'evalRewardAccuracy' && (has(self.objective) && self.objective.type in [\"dpo\", \"ipo\", \"simpo\", \"orpo\", \"kto\"])))))"
+              message: a gate's metric must be a grader's name, or exact, number, json or toolCall; or, with validation data, evalLoss, exactMatch (with evaluation.exactMatch) or evalRewardAccuracy (in preference tuning)
             - rule: size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)
               message: graphPrefix.validationEmbeddings needs data.validation
             - rule: (has(self.objective) && self.objective.type in ["dpo", "ipo", "simpo", "orpo", "kto"]) || !((has(self.data.columns.chosen) || has(self.data.columns.rejected)) || has(self.data.sources) && self.data.sources.exists(source, has(source.columns) && (has(source.columns.chosen) || has(source.columns.rejected))))
@@ -1342,7 +1353,7 @@ spec:
                     description: Optimizer steps done.
                     type: integer
                   totalSteps:
-                    description: Optimizer steps in the whole job.
+                    description: Optimizer steps in the whole job. Early stopping lowers it to the step at which training has ended.
                     type: integer
                   percent:
                     description: Percentage of the steps that are done.
@@ -1377,6 +1388,9 @@ spec:
                   referencePercent:
                     type: integer
                     description: Before step 1 of DPO, IPO and KTO, the percentage of the reference's log-probabilities that are computed.
+                  scoringPercent:
+                    type: integer
+                    description: While the base or the result generates answers for the graders, the percentage that is done.
                   tokensPerSecond:
                     type: integer
                     description: Throughput without padding, summed over all ranks and averaged over the last 20 steps.
@@ -1632,6 +1646,9 @@ spec:
               requestedDiskBytes:
                 type: integer
                 description: Set once an attempt has run out of disk. Later ones request this much, unless the job names its own amount.
+              score:
+                type: string
+                description: "One of `scores` in readable form, such as `exact 0.03 -> 0.82`: the gate's first, else the first grader's."
               eta:
                 type: string
                 description: '`progress.etaSeconds` in readable form, such as `1h5m`.'

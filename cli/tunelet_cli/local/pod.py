@@ -120,7 +120,7 @@ class LocalPod:
         if failure:
             _kill_group(trainer)
             return failure
-        if self.work.is_trained():  # Its workers wait for steps to train, and there are none.
+        if not self.work.needs_workers():  # They wait for steps to train, and there are none.
             _kill_group(trainer)
             trainer.wait()
             trainer = self._start("trainer")

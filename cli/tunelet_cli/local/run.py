@@ -105,6 +105,8 @@ def _supervise(pods: list[LocalPod], signals: list[int], console: Console) -> No
             if report.export and report.export.task:
                 export = report.export
                 bar.update(task, description=export.task, completed=export.done_bytes, total=export.total_bytes)
+            elif progress and progress.scoring_percent is not None:
+                bar.update(task, description="scoring", completed=progress.scoring_percent, total=100)
             elif progress:
                 state = "loading" if progress.loss is None else f"loss {progress.loss}"
                 bar.update(task, description=state, completed=progress.step, total=progress.total_steps)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pydantic import ValidationError
 
 from tunelet_api.defaults import with_defaults
+from tunelet_api.gate import headline
 from tunelet_api.reasons import JobError, Milestone, Reason, Retry
 from tunelet_api.report import Export, Failure
 from tunelet_api.schema import explain
@@ -237,6 +238,7 @@ def _advance(plan: Plan, observed: Observed, job: FineTuneJob, config: Config) -
     if any(map(has_started, _current_children(observed, status)[1])):
         status.trainer_image = config.trainer_image
     _apply_reports(plan, observed)
+    status.score = headline(job.spec, status.scores or {})
     retry.reset_on_progress(status)
     batch_job, pods = _current_children(observed, status)
     plan.delete = _obsolete_jobs(observed, status, plan.clock)
@@ -333,6 +335,9 @@ def _update_phase(draft: StatusDraft, batch_job: Object, pods: list[Object], war
         draft.enter(Phase.PUBLISHING, Milestone.EXPORTING, message)
     elif any(state_of(pod, "trainer", "waiting") is not None for pod in pods):
         draft.enter(Phase.STAGING, Milestone.STAGING, "Fetching and checking the data and the model.")
+    elif progress and progress.scoring_percent is not None:
+        whose = "result" if progress.step else "base"
+        draft.enter(Phase.TRAINING, Milestone.SCORING, f"Generating and grading the {whose}'s answers.")
     elif progress and progress.step == progress.total_steps:
         draft.enter(Phase.PUBLISHING, Milestone.PUBLISHING, "Converting, checking and storing the result.")
     elif progress and progress.reference_percent is not None:

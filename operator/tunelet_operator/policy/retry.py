@@ -19,7 +19,8 @@ def end_attempt(draft: StatusDraft, cause: Failure, run: Run, clock: Clock) -> N
     """Restarts the job or fails it, depending on the cause and on the job's budgets."""
     status = draft.status
     has_staged = status.progress is not None
-    if cause.reason in (Reason.CHECKPOINT_DAMAGED, Reason.OUTPUT_TAKEN_OVER):  # Only `stage` can say what is left.
+    # Only `stage` can say what is left, and only the trainer can score.
+    if cause.reason in (Reason.CHECKPOINT_DAMAGED, Reason.OUTPUT_TAKEN_OVER, Reason.SCORES_OUTDATED):
         status.export = None
     if cause.reason == Reason.OUT_OF_DISK and not status.export:
         status.requested_disk_bytes = status.planned_disk_bytes

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from tunelet_api.gate import regression_notice
 from tunelet_api.reasons import JobError, Milestone, Reason
 from tunelet_api.report import Export, Facts, Failure, Report, shortened
 from tunelet_api.status import Condition, ConditionType, Phase, Status, duration
@@ -20,11 +21,12 @@ _EXPORT_FIX = (
 
 
 def _steps(facts: Facts) -> tuple[int | None, ...]:
-    """Returns the last trained step, the last checkpointed step, and how far the reference is computed."""
+    """Returns the last trained step, the last checkpointed step, and how far the reference and the scoring are."""
     trained = facts.progress.step if facts.progress else None
     reference = facts.progress.reference_percent if facts.progress else None
     checkpointed = facts.checkpoint.step if facts.checkpoint else None
-    return trained, checkpointed, reference
+    scoring = facts.progress.scoring_percent if facts.progress else None
+    return trained, checkpointed, reference, scoring
 
 
 class StatusDraft:
@@ -115,6 +117,7 @@ class StatusDraft:
             # The job starts over, as with output.overwrite, so the old checkpoint is gone and measures no progress.
             status.checkpoint = None
             status.highest_checkpoint_step = None
+            status.scores = None
             self._remove("Checkpointed")
         for name in Facts.model_fields:
             value = getattr(report, name)
@@ -133,6 +136,9 @@ class StatusDraft:
     def succeed(self, uri: str) -> None:
         """Marks the job as succeeded, with its result at `uri`."""
         message = f"The result is in {uri}."
+        regression = regression_notice(self.status.scores or {})
+        if regression:
+            message += f" {regression}."
         self.enter(Phase.SUCCEEDED, Milestone.COMPLETED, message)
         if self._is_suspended():
             self._remove("Suspended")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tunelet_api.spec import Spec
-from tunelet_api.stored import ADAPTER_CONFIG, JOB_FILE, MANIFEST
+from tunelet_api.stored import ADAPTER_CONFIG, JOB_FILE, MANIFEST, PREDICTIONS, SCORED_WITH, SCORES_FILE
 from tunelet_model.fingerprint import check_base
 from tunelet_model.stop_tokens import GENERATION_CONFIG
 from tunelet_sidecar.export.convert import convert
@@ -17,7 +17,10 @@ from tunelet_sidecar.export.verify import verify
 from tunelet_sidecar.export.whole_model import copy_processor_files
 
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
-_NOT_COPIED_TO_MERGED = (ADAPTER_CONFIG, "*.safetensors", "config.json", MANIFEST, JOB_FILE, "README.md", "*.svg")
+_NOT_COPIED_TO_MERGED = (
+    *(ADAPTER_CONFIG, "*.safetensors", "config.json", MANIFEST, JOB_FILE, "README.md", "*.svg"),
+    *(SCORES_FILE, SCORED_WITH, PREDICTIONS),
+)
 
 
 def _pin_mmap_threshold() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunelet_api.spec import Spec
-from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, PREPARED, RECEIPTS, STACKS, TENSORBOARD
+from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, PREPARED, RECEIPTS, REJECTED, SCORES, STACKS, TENSORBOARD
 from tunelet_pod.process import log
 from tunelet_sidecar.export import formats
 from tunelet_sidecar.export.shards import PushShard
@@ -22,7 +22,7 @@ from tunelet_sidecar.export.shards import PushShard
 if TYPE_CHECKING:
     from tunelet_sidecar.export.exporter import Exporter
 
-_RESERVED_NAMES = (CHECKPOINTS, EXPORTS, FINAL, PREPARED, RECEIPTS, STACKS, TENSORBOARD)
+_RESERVED_NAMES = (CHECKPOINTS, EXPORTS, FINAL, PREPARED, RECEIPTS, REJECTED, SCORES, STACKS, TENSORBOARD)
 
 
 class Format(ABC):

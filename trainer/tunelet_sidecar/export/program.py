@@ -12,7 +12,7 @@ from functools import partial
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT, Failure
-from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, Claim, ModelSize, step_folder
+from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, Claim, Manifest, ModelSize, step_folder
 from tunelet_pod.environment import merges_quantized, set_up_libraries, use_huge_pages
 from tunelet_pod.process import deferring_gc, failure_of, finish, log, start_logging
 from tunelet_pod.signals import on_stop
@@ -20,9 +20,11 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.progress import export_progress
 from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.folders import Output
+from tunelet_sidecar.output.scores import awaits_scores, final_scores, has_other_graders
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.reporter import StorageReporter
 from tunelet_sidecar.sidecar.server import serve_status
+from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
 from tunelet_sidecar.stage.finished import missing_formats
 from tunelet_sidecar.stage.prepare import restore_run
 from tunelet_sidecar.storage import open_store
@@ -85,13 +87,14 @@ class ExportPod:
         with deferring_gc():
             staged = restore_run(work, self._output, held.provenance)
         staged.total_steps = held.resume_step
-        return Publisher(work, self._output, staged, is_export_pod=True)
+        return Publisher(work, self._output, staged, is_export_pod=True, on_scores=self._reporter.set_scores)
 
     def _publish(self) -> None:
         output = self._output
         if self._publisher is None:
             held = _take_lock(self._work, output)
             final = output.manifest(FINAL)
+            self._check_scores(final)
             if final is None or missing_formats(output, final, self._spec):
                 self._publisher = self._prepare(held)
         if self._publisher:
@@ -101,6 +104,22 @@ class ExportPod:
         output.delete_leftovers(guard)
         guard()  # Otherwise final/ might be another job's.
         self._reporter.update(artifact=output.artifact())
+
+    def _check_scores(self, final: Manifest | None) -> None:
+        """Raises if the trainer has to score the result again, or if a released one misses the gate as it is now."""
+        if final is None:
+            is_outdated = awaits_scores(self._output, self._spec)
+        else:
+            is_outdated = self._spec.output.overwrite and has_other_graders(self._output, self._spec)
+        if is_outdated:
+            raise JobError(Reason.SCORES_OUTDATED, "The result has not been scored with these graders")
+        if final is None:
+            return
+        scores = final_scores(self._output, final)
+        self._reporter.set_scores(scores)
+        for notice in final_notices(self._output, self._spec, scores):
+            self._reporter.set_notice(notice)
+        judge_final(self._output, self._spec, final)
 
     def _complete(self, publisher: Publisher) -> None:
         output = self._output

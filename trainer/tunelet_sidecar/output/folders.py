@@ -12,7 +12,19 @@ from pathlib import Path
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Storage
-from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, MANIFEST, PREPARED, Files, Manifest, Provenance, StoredFile
+from tunelet_api.stored import (
+    CHECKPOINTS,
+    EXPORTS,
+    FINAL,
+    MANIFEST,
+    PREPARED,
+    REJECTED,
+    SCORES,
+    Files,
+    Manifest,
+    Provenance,
+    StoredFile,
+)
 from tunelet_sidecar.export.format import all_formats
 from tunelet_sidecar.output.checksums import Checksums
 from tunelet_sidecar.output.intents import IntentLog
@@ -153,7 +165,7 @@ class Output(OutputReader):
     def abort_uploads(self, guard: Guard = lambda: None) -> None:
         """Frees the space of the incomplete uploads that killed pods have left."""
         guard()
-        self.store.abort_uploads((CHECKPOINTS, EXPORTS, FINAL, PREPARED, *all_formats()))
+        self.store.abort_uploads((CHECKPOINTS, EXPORTS, FINAL, PREPARED, REJECTED, SCORES, *all_formats()))
 
     def _delete_keys(self, keys: Iterable[str], guard: Guard) -> None:
         for key in keys:

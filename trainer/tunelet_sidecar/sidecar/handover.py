@@ -11,6 +11,7 @@ from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.export.sizing import export_size, needs_export_pod
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
+from tunelet_sidecar.output.scores import awaits_scores
 
 
 def uses_export_pod(work: WorkDir, staged: Staged) -> bool:
@@ -34,11 +35,11 @@ def hand_over(work: WorkDir, output: Output, staged: Staged) -> Export:
 
 
 def poll_handover(work: WorkDir, output: Output) -> Export | None:
-    """Returns what to report if the gang has handed over. Pod 0 does so as soon as the last checkpoint is stored."""
-    staged = work.staged
+    """Returns what to report if the gang has handed over. Pod 0 does once the last step is stored and scored."""
+    staged = work.staged.model_copy(update={"total_steps": work.last_step()})
     if work.placement.node == 0:
         is_due = uses_export_pod(work, staged) and output.manifest(step_folder(CHECKPOINTS, staged.total_steps))
-        return hand_over(work, output, staged) if is_due else None
+        return hand_over(work, output, staged) if is_due and not awaits_scores(output, work.job.spec) else None
     held = output.read(CLAIM, Claim)
     if held and held.gang == work.placement.gang and held.export:
         return Export.of(held.export)

@@ -14,7 +14,7 @@ from functools import partial
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import STATUS_PORT, Failure
-from tunelet_api.stored import CHECKPOINTS, STACKS, StepMetrics, parse_metrics
+from tunelet_api.stored import CHECKPOINTS, SCORES, STACKS, StepMetrics, parse_metrics
 from tunelet_pod.environment import merges_quantized, set_up_libraries
 from tunelet_pod.process import failure_of, log, start_logging
 from tunelet_pod.signals import on_stop
@@ -24,7 +24,7 @@ from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.prune import kept_steps
 from tunelet_sidecar.sidecar.handover import poll_handover, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
-from tunelet_sidecar.sidecar.range_server import serve_ranges
+from tunelet_sidecar.sidecar.range_server import fetch_best_checkpoint, serve_ranges
 from tunelet_sidecar.sidecar.reporter import StorageReporter
 from tunelet_sidecar.sidecar.server import serve_status
 from tunelet_sidecar.sidecar.upload import upload_checkpoint
@@ -62,10 +62,11 @@ class Sidecar:
         self._work = work
         self._stop = stop
         self._output = _open_output(work)
-        self._publisher = (
-            Publisher(work, Output(self._output.store, self._exports_give_way)) if work.placement.node == 0 else None
-        )
         self._reporter = StorageReporter(work)
+        self._publisher = None
+        if work.placement.node == 0:
+            output = Output(self._output.store, self._exports_give_way)
+            self._publisher = Publisher(work, output, on_scores=self._reporter.set_scores)
         self._upload_seconds = 0.0
         """How long the latest checkpoint took to upload."""
         self._uploaded = threading.Event()
@@ -73,7 +74,7 @@ class Sidecar:
 
     def run(self) -> None:
         """Returns once `stop` is set and the outbox is uploaded, or an upload has failed for good."""
-        for loop in (self._publish_loop, self._handover_loop, self._lag_loop):
+        for loop in (self._publish_loop, self._scoring_loop, self._handover_loop, self._lag_loop):
             threading.Thread(target=loop, daemon=True).start()
         tracking = Tracking(self._work, self._output)
         self._upload_loop()
@@ -198,6 +199,25 @@ class Sidecar:
             if self._stop.wait(_POLL_SECONDS):
                 return
 
+    def _scoring_loop(self) -> None:
+        """Fetches the best checkpoint if the trainer needs it, and on pod 0 uploads the scores."""
+        work = self._work
+        while work.staged.needs_scores and not self._stop.wait(_HANDOVER_POLL_SECONDS):
+            if not self._retry(self._fetch_best):
+                return
+            if work.has_scores():
+                self._retry(self._upload_scores)
+                self._uploaded.set()
+                return
+
+    def _fetch_best(self) -> None:
+        fetch_best_checkpoint(self._work, self._output)
+
+    def _upload_scores(self) -> None:
+        work = self._work
+        guard = partial(lock.check_held, self._output, work.placement.gang)
+        self._output.publish(work.scores, SCORES, work.last_step(), work.staged.provenance, guard)
+
     def _handover_loop(self) -> None:
         """Runs in its own thread, so that the GPUs do not wait for the export of an earlier checkpoint."""
         if self._work.placement.export_pod == "never":
@@ -209,7 +229,7 @@ class Sidecar:
     def _hand_over(self) -> None:
         export = poll_handover(self._work, self._output)
         if export:
-            self._reporter.update(export=export, checkpoint=self._output.checkpoint(self._work.staged.total_steps))
+            self._reporter.update(export=export, checkpoint=self._output.checkpoint(self._work.last_step()))
 
     def _publish_loop(self) -> None:
         """Polls the store, because other pods commit checkpoints too: often after an upload and at the end."""
@@ -230,7 +250,7 @@ class Sidecar:
                 self._reporter.update(checkpoint=self._output.checkpoint(complete[-1]))
             if self._publisher is None or self._is_stopping():
                 break
-            if self._work.staged.total_steps in complete and uses_export_pod(self._work, self._work.staged):
+            if self._work.last_step() in complete and uses_export_pod(self._work, self._work.staged):
                 break
             try:
                 if not self._publisher.advance(checkpoints):

@@ -4,7 +4,7 @@ It runs in pod 0's sidecar, and in the export pod.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ruamel.yaml import YAML
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.scores import Scores
 from tunelet_api.stored import (
     CHECKPOINTS,
     EXPORTS,
@@ -20,6 +21,8 @@ from tunelet_api.stored import (
     JOB_FILE,
     METRICS,
     RECEIPTS,
+    REJECTED,
+    SCORES,
     TRAINED_ON,
     Manifest,
     StepMetrics,
@@ -40,7 +43,9 @@ from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.destination import Destination, OutputDestination
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.output.prune import kept_steps, obsolete
+from tunelet_sidecar.output.scores import awaits_scores, final_scores
 from tunelet_sidecar.sidecar.upload import delete_receipts
+from tunelet_sidecar.sidecar.verdict import gather_scores, log_scores, rejection
 from tunelet_sidecar.storage.transfer import AbandonedError
 
 if TYPE_CHECKING:
@@ -86,13 +91,22 @@ class Publisher:
     """Decides what to do next from the store's listing alone, so a restarted publisher continues where one stopped."""
 
     def __init__(
-        self, work: WorkDir, output: Output, staged: Staged | None = None, is_export_pod: bool = False
+        self,
+        work: WorkDir,
+        output: Output,
+        staged: Staged | None = None,
+        is_export_pod: bool = False,
+        on_scores: Callable[[Scores], None] = lambda _scores: None,
     ) -> None:
         self._is_export_pod = is_export_pod
         self._work = work
         self._spec = work.job.spec
         self._output = output
-        self._staged = staged or work.staged
+        self._staged = staged or work.staged.model_copy()
+        self._follows_trainer = staged is None
+        self._on_scores = on_scores
+        self._scores: Scores = {}
+        """The result's, once it is known which step that is."""
         self._guard: Guard = partial(lock.check_held, output, work.placement.gang)
         self._destination: Destination = OutputDestination(output, self._spec, self._staged.provenance, self._guard)
         self.failed_exports: dict[int, str] = {}
@@ -109,6 +123,8 @@ class Publisher:
 
         `checkpoints` says for each stored step whether its checkpoint is complete.
         """
+        if self._follows_trainer:
+            self._staged.total_steps = self._work.last_step()
         exports = self._output.steps(EXPORTS)
         history = self._keep_best_history(checkpoints)
         kept = kept_steps(checkpoints, self._spec.checkpoint.keep, history)
@@ -123,6 +139,8 @@ class Publisher:
             self._publish_export(unexported[-1])
             return True
         if self._staged.total_steps in kept and self._output.artifact() is None:
+            if self._follows_trainer and awaits_scores(self._output, self._spec):
+                return False
             best = best_of(history)
             self._publish_result(best.step if best else kept[-1])
             return True
@@ -146,6 +164,7 @@ class Publisher:
     def add_formats(self, final: Manifest) -> None:
         """Publishes the formats that a finished job lacks, from its `final/`, which is not changed."""
         export = self._work.scratch / FINAL
+        self._scores = final_scores(self._output, final)
         self._output.fetch(FINAL, final, final.files, export)
         self.publish_formats(export, final.step, (export / METRICS).read_bytes())
 
@@ -180,6 +199,8 @@ class Publisher:
         last_step = self._staged.total_steps
         with _restart_if_damaged(self._output, self._work.placement.gang):
             metrics = self._fetch_metrics(last_step)
+        scores_folder = self._work.scratch / SCORES
+        self._judge(step, metrics, scores_folder)
         # A restart trains the last step again, but cannot bring an earlier best step back.
         with _restart_if_damaged(self._output, self._work.placement.gang) if step == last_step else nullcontext():
             export = self._export(step, FINAL)
@@ -187,10 +208,28 @@ class Publisher:
         self._output.abort_uploads(self._guard)
         if not self._is_export_pod:  # That pod's replacement would need it, and it has time to clean up afterwards.
             prepared.delete(self._output, self._guard)
+        self._output.delete(REJECTED, self._guard)
+        shutil.copytree(scores_folder, export, dirs_exist_ok=True)
         self._push(export, FINAL, step, metrics)  # Last, because the pods exit once it is complete.
+        self._output.delete(SCORES, self._guard)
         self._output.delete_leftovers(self._guard)
         if step != last_step:
             log.info("It is step %d, which had the lowest evalLoss", step)
+
+    def _judge(self, step: int, metrics: bytes, folder: Path) -> None:
+        """Reports the result's scores, and writes them to `folder`. Raises, having stored them, if the gate fails."""
+        scores = gather_scores(self._output, self._spec, metrics, step, self._staged.total_steps, folder)
+        if scores != self._scores:
+            log_scores(scores)
+        self._scores = scores
+        self._on_scores(scores)
+        error = rejection(self._output, self._spec, scores, step)
+        if error is None:
+            return
+        self._destination.push(folder, REJECTED, step)
+        if not self._output.steps(EXPORTS).get(step):  # So that the rejected model can be tried.
+            self._publish_export(step)
+        raise error
 
     def _fetch_metrics(self, step: int) -> bytes:
         folder = step_folder(CHECKPOINTS, step)

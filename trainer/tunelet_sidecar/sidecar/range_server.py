@@ -16,6 +16,7 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage.model_files import remote_weights
+from tunelet_sidecar.stage.resuming import fetch_checkpoint
 from tunelet_sidecar.storage import open_store
 
 _MAX_REQUEST_BYTES = 4096
@@ -33,7 +34,8 @@ class _Files:
     def of(self, folder: Folder) -> RangeFiles:
         with self._listing:
             if folder not in self._listed:
-                self._listed[folder] = self._weights() if folder == "model" else self._shards()
+                listings = {"model": self._weights, "checkpoint": self._shards, "best": self._best}
+                self._listed[folder] = listings[folder]()
             return self._listed[folder]
 
     def _weights(self) -> RangeFiles:
@@ -48,11 +50,20 @@ class _Files:
         folder = step_folder(CHECKPOINTS, self._work.staged.resume_step)
         return self._output.open_verified(folder, self._output.required_manifest(folder))
 
+    def _best(self) -> RangeFiles:
+        step = self._work.awaited_best_step()
+        if step is None:
+            return {}
+        folder = step_folder(CHECKPOINTS, step)
+        shards = self._output.open_verified(folder, self._output.required_manifest(folder))
+        return {name: file for name, file in shards.items() if "_adam_" not in name}
+
     def answer(self, request: Request) -> tuple[Reply, bytes]:
         try:
             return self._answer(request)
         except JobError as error:
-            if error.reason != Reason.CHECKPOINT_INVALID:
+            # No earlier checkpoint can stand in for the best.
+            if error.reason != Reason.CHECKPOINT_INVALID or request.folder == "best":
                 raise
             lock.report_damage(self._output, self._work.placement.gang)
             raise JobError(Reason.CHECKPOINT_SKIPPED, str(error)) from None
@@ -111,9 +122,19 @@ class RangeServer(socketserver.ThreadingUnixStreamServer):
         self.server_close()
 
 
+def fetch_best_checkpoint(work: WorkDir, output: Output) -> None:
+    """Downloads all but the shards of the checkpoint that the trainer waits for, if it does and that is stored."""
+    step = work.awaited_best_step()
+    if step is None or work.has_best_checkpoint() or not output.manifest(step_folder(CHECKPOINTS, step)):
+        return
+    incomplete = work.best.with_suffix(".incomplete")
+    fetch_checkpoint(output, step, incomplete)
+    incomplete.rename(work.best)
+
+
 def serve_ranges(work: WorkDir) -> None:
     """Starts the server if the trainer needs it, and mounts the model's weights for this process's exports."""
-    if not (work.reads_model_by_range() or work.reads_checkpoint_by_range()):
+    if not (work.reads_model_by_range() or work.reads_checkpoint_by_range() or work.staged.needs_scores):
         return
     server = RangeServer(work)
     if work.reads_model_by_range():

@@ -2,7 +2,9 @@
 
 import threading
 
+from tunelet_api.gate import regression_notice
 from tunelet_api.report import Failure, Report, shortened
+from tunelet_api.scores import Scores
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir, read, write
 
@@ -27,7 +29,17 @@ class StorageReporter:
 
     def set_notice(self, notice: str) -> None:
         """Shows one notice ahead of those that the report had when the sidecar started."""
-        self.update(notices=shortened([notice, *self._initial_notices]))
+        self.update(notices=shortened(list(dict.fromkeys([notice, *self._initial_notices]))))
+
+    def set_scores(self, scores: Scores) -> None:
+        """Reports the result's scores, with a lasting notice if it is worse than its base."""
+        with self._lock:
+            notices = self._read().notices or []
+            regression = regression_notice(scores)
+            if regression and regression not in self._initial_notices:
+                self._initial_notices.insert(0, regression)
+                notices.insert(0, regression)
+            self.update(scores=scores or None, notices=shortened(notices) or None)
 
     def set_error(self, task: str, failure: Failure | None) -> None:
         """Records the error that a task is retrying, or None once it has succeeded."""

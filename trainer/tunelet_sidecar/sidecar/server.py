@@ -54,7 +54,7 @@ def serve_status(work: WorkDir, address: str, port: int) -> None:
         def do_GET(self) -> None:
             if self.path == "/status":
                 report = work.report()
-                report.awaits_peers = not (work.workers_started() or work.is_trained())
+                report.awaits_peers = work.needs_workers() and not work.workers_started()
                 self._send(report.model_dump_json(exclude_none=True).encode(), "application/json")
             elif self.path == "/metrics":
                 self._send(generate_latest(_TrainingCollector(work)), CONTENT_TYPE_PLAIN_0_0_4)

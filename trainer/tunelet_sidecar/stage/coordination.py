@@ -2,13 +2,14 @@
 
 from functools import partial
 
+from tunelet_api.early_stopping import Patience
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, RECEIPTS, Claim, Provenance, step_folder
 from tunelet_model.fingerprint import check_base
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.export.format import all_formats
-from tunelet_sidecar.output import format_folders, lock, prepared
+from tunelet_sidecar.output import format_folders, lock, prepared, scores
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.sidecar.upload import delete_receipts
 from tunelet_sidecar.stage import ownership
@@ -63,6 +64,7 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
         step = origin.manifest.step
         notices = origin.notices
         log.info("Resuming from step %d of %s", step, spec.checkpoint.resume_from)
+    scores.delete_outdated(work, output, step >= staged.total_steps or bool(early_stop(work, staged, step)), guard)
     if not staged.is_dataset_stored:
         notices = [*notices, *prepared.store(output, dataset_digest(provenance), work.prepared, provenance, guard)]
 
@@ -70,6 +72,15 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
     chosen = lock.for_attempt(work, provenance, work.placement.gang, step)
     lock.acquire(output, chosen.model_copy(update={"preflight": staged.preflight}), under_lock)
     return step, notices
+
+
+def early_stop(work: WorkDir, staged: Staged, step: int) -> str | None:
+    """Returns a notice if early stopping has ended training at the step that the pod resumes from."""
+    settings = work.job.spec.evaluation.early_stopping
+    if settings is None or step >= staged.total_steps:
+        return None
+    patience = Patience(settings, work.resumed_baseline(), work.resumed_metrics(step))
+    return patience.notice(step, staged.total_steps) if patience.has_run_out else None
 
 
 def _delete_after(step: int, output: Output, guard: Guard, overwrite: bool) -> None:

@@ -1,7 +1,7 @@
 """Handles a job whose result is in the output already, so that applying a job again trains nothing."""
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.report import Export, Progress, Report
+from tunelet_api.report import Export, Progress, Report, shortened
 from tunelet_api.spec import Spec
 from tunelet_api.stored import FINAL, METRICS, Manifest, Provenance, parse_metrics
 from tunelet_pod.process import log
@@ -9,8 +9,10 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.output import format_folders, lock
 from tunelet_sidecar.output.folders import Output
+from tunelet_sidecar.output.scores import final_scores, has_other_graders
 from tunelet_sidecar.sidecar.handover import hand_over, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
+from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
 from tunelet_sidecar.stage import ownership
 from tunelet_sidecar.stage.inputs import Inputs
 from tunelet_sidecar.stage.prepare import prepare_run
@@ -22,9 +24,12 @@ def find_result(
 ) -> Manifest | None:
     """Returns the folder manifest of `final/` if that is the intact result of `resumed_run`.
 
-    A result that has been modified is an error, unless `output.overwrite` allows training again.
+    A result that has been modified is an error, unless `output.overwrite` allows making it again. That also has a
+    result scored again, if its graders have changed.
     """
     if found.final is None or not found.final.provenance.is_same_run(resumed_run):
+        return None
+    if spec.output.overwrite and has_other_graders(output, spec):
         return None
     modified = output.altered(FINAL, found.final.files)
     # Checksums read every file. Without `overwrite` a mismatch fails the job, and pod 0's failure is enough.
@@ -52,6 +57,7 @@ def complete_result(
 
     If they are for an export pod to add, it returns what that pod needs.
     """
+    judge_final(output, work.job.spec, final)
     missing = missing_formats(output, final, work.job.spec)
     for folder in missing:
         ownership.refuse_format_folder_in_use(output, found, folder, work.job.spec)
@@ -60,6 +66,8 @@ def complete_result(
         export = _add_formats(work, output, inputs, final, found)
     else:
         check_model_of_result(work, output, final)
+    for notice in final_notices(output, work.job.spec, final_scores(output, final)):
+        log.warning("%s", notice)
     log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))
     return export
 
@@ -79,11 +87,19 @@ def _add_formats(
     return None
 
 
-def result_report(output: Output, final: Manifest, export: Export | None = None) -> Report:
+def result_report(output: Output, spec: Spec, final: Manifest, export: Export | None = None) -> Report:
     """Returns the status of a job that has finished before. While it needs `export`, it has no artifact."""
     metrics = output.store.read(f"{FINAL}/{METRICS}")
     history = parse_metrics(metrics.content) if metrics else []
     # With `keepBest`, the result may be of an earlier step than the last.
     progress = Progress.after(history, history[-1].step) if history else Progress.at(final.step, final.step, None)
     artifact = None if export else output.artifact()
-    return Report(progress=progress, resumed_from_step=progress.step, artifact=artifact, export=export)
+    scores = final_scores(output, final)
+    return Report(
+        progress=progress,
+        resumed_from_step=progress.step,
+        artifact=artifact,
+        export=export,
+        scores=scores or None,
+        notices=shortened(final_notices(output, spec, scores)) or None,
+    )

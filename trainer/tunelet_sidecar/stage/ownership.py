@@ -20,6 +20,8 @@ from tunelet_api.stored import (
     MERGED,
     METRICS,
     RECEIPTS,
+    REJECTED,
+    SCORES,
     step_folder,
     step_of,
 )
@@ -135,9 +137,10 @@ def refuse_conflicts(
 ) -> None:
     """Refuses users' files wherever the job has yet to write, so that none stops it after days of training."""
     resume_step = found.newest.step if resumes and found.newest else 0
-    for folder in (FINAL, *_step_folders(output, after=resume_step)):
+    scored = (SCORES, REJECTED) if spec.graders or spec.evaluation.gate else ()
+    for folder in (FINAL, *scored, *_step_folders(output, after=resume_step)):
         _refuse_foreign_files(output, found, folder, total_steps)
-    needed_folders = [CHECKPOINTS, EXPORTS, FINAL, RECEIPTS, INTENTS]
+    needed_folders = [CHECKPOINTS, EXPORTS, FINAL, RECEIPTS, INTENTS, *scored]
     for output_format in wanted_formats(spec):
         refuse_format_folder_in_use(output, found, output_format.name, spec)
         needed_folders.append(output_format.name)

@@ -41,10 +41,11 @@ def preflight_digest(work: WorkDir) -> str:
 def needs_preflight(work: WorkDir, inputs: Inputs, passed: Preflight | None, has_checkpoint: bool) -> bool:
     """Whether this pod builds the model on the meta device.
 
-    Every pod does so to read `initFrom`, unless a checkpoint replaces those weights. Otherwise only pod 0 does, to
-    validate the job, unless an earlier attempt has `passed` with the same settings.
+    Every pod does so to read `initFrom`, unless a checkpoint replaces those weights and no grader may need their
+    answers. Otherwise only pod 0 does, to validate the job, unless an earlier attempt has `passed` with the same
+    settings.
     """
-    if (inputs.adapter or inputs.projection) and not has_checkpoint:
+    if (inputs.adapter or inputs.projection) and (not has_checkpoint or work.job.spec.graders):
         return True
     return work.placement.node == 0 and (passed is None or passed.digest != preflight_digest(work))
 

@@ -21,6 +21,7 @@ from tunelet_pod.space import Space, quantity_for
 from tunelet_pod.workdir import Staged, WorkDir, write
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
+from tunelet_sidecar.output.scores import awaits_scores
 from tunelet_sidecar.stage import coordination, finished, ownership
 from tunelet_sidecar.stage.footprint import Footprint
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
@@ -59,7 +60,7 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     final = finished.find_result(output, found, resumed_run, spec, is_leader)
     if final:
         export = finished.complete_result(work, output, inputs, final, found) if is_leader else None
-        return finished.result_report(output, final, export)
+        return finished.result_report(output, spec, final, export)
 
     if is_leader:
         ownership.refuse_conflicts(output, found, spec, resumes=resumed_run is not None)
@@ -70,6 +71,11 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
         resume_notices = []
     # A new release may find fewer examples in the same files, and so fewer steps than were trained already.
     staged.total_steps = max(staged.total_steps, staged.resume_step)
+    early_stop = coordination.early_stop(work, staged, staged.resume_step)
+    if early_stop:
+        staged.total_steps = staged.resume_step
+        resume_notices = [*resume_notices, early_stop]
+    staged.needs_scores = awaits_scores(output, spec)
     work.mark_staged(staged)
     return _first_report(work, output, staged, notices, resume_notices)
 

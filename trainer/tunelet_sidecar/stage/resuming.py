@@ -32,7 +32,8 @@ _SHARD = ".distcp"
 
 # Under any other change, the stored tensors or the step's position in the data would mean something else.
 _MAY_DIFFER = {
-    *("data.train", "data.validation", "evaluation.keepBest", "training.epochs", "training.maxSteps"),
+    *("data.train", "data.validation", "evaluation.keepBest", "evaluation.earlyStopping"),
+    *("training.epochs", "training.maxSteps"),
     *("training.learningRate", "training.schedule", "training.warmupRatio", "training.warmupSteps"),
     *("training.weightDecay", "training.maxGradNorm"),
 }

@@ -79,8 +79,8 @@ class EarlyWorkers:
 
 
 def await_steps(work: WorkDir) -> None:
-    """Waits for steps to train. `tunelet run` starts the trainer beside `stage`, and ends it if there are none."""
-    while not (work.is_staged() and work.staged.resume_step < work.staged.total_steps):
+    """Waits for work to do. `tunelet run` starts the trainer beside `stage`, and ends it if there is none."""
+    while not work.needs_workers():
         time.sleep(_POLL_SECONDS)
 
 

@@ -82,7 +82,7 @@ def _await_result(work: WorkDir, stop: threading.Event) -> None:
 def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
     """Trains and waits for the sidecar. Returns None once the pod has finished, else the cause of the failure."""
     work.reserve_failure()
-    code = 0 if work.is_trained() else _train(work, stop)
+    code = 0 if work.is_trained() and not work.needs_workers() else _train(work, stop)
     nccl.repeat_warnings(sorted(work.nccl_logs.glob("*.log")))
     if code == 0 and work.is_trained():
         _await_result(work, stop)

@@ -17,6 +17,11 @@ class _FullySharded(DataParallel):
         discard_unreduced_gradients(self._train_model)
         super().discard_gradients()
 
+    def resume_at(self, step: int) -> None:
+        assert isinstance(self._train_model, FSDPModule)
+        self._train_model.reshard()  # After a pass without gradients, the root still has its earlier weights gathered.
+        super().resume_at(step)
+
 
 def fsdp(loader: LayerwiseLoader, world: World) -> Strategy:
     """Loads the model, and shards each layer as soon as it is materialized."""

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from tunelet_api.spec import Parallel
 from tunelet_model.range_reader import Readers
 from tunelet_pod.mounts import MAX_REQUESTS
 from tunelet_trainer.parallel.dims import ParallelDims
+
+T = TypeVar("T")
 
 _MIN_REQUESTS = 4
 
@@ -63,6 +66,13 @@ class World:
             return tensor
         dist.all_reduce(tensor, group=group)
         return tensor
+
+    def all_gather(self, value: T) -> list[T]:
+        """Returns each rank's value, in the order of the ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def any_rank_each(self, *flags: bool) -> list[bool]:
         """Returns for each flag whether any rank has it set.

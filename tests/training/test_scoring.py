@@ -1,0 +1,160 @@
+"""Scores of generated answers, step 0, the gate and early stopping, through `tunelet run` and against plain peft."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+
+from tests.kit import gang, reference, results, scoring
+from tests.kit.forked import run_job
+from tests.kit.gang import layout
+from tests.kit.local import write_job
+from tests.kit.scoring import TEST, TRAIN, TRAINING, chat
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_matmuls")]
+
+# Its loss falls while the model learns the form of an answer, and then rises.
+VALIDATION = [chat("a", "a"), chat("b", "f"), chat("c", "de"), chat("e", "b"), chat("f", "a")]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    splits = {"train": TRAIN, "test": TEST, "validation": VALIDATION}
+    return {name: [scoring.save(folder / f"{name}.jsonl", chats)] for name, chats in splits.items()}
+
+
+@pytest.fixture
+def job(tiny_model, files, tmp_path):
+    def write(model=tiny_model, evaluation=(), **sections):
+        defaults = {
+            "data": {"test": files["test"], "validation": files["validation"]},
+            "training": TRAINING,
+            "evaluation": {"maxNewTokens": scoring.MAX_NEW_TOKENS, "everySteps": 2, **dict(evaluation)},
+            "checkpoint": {"export": "final", "keep": 1},
+        }
+        return write_job(tmp_path, model, files["train"][0], **defaults | sections)
+
+    return write
+
+
+def loss_of(model):
+    return model(**reference.inputs(model, VALIDATION)).loss.item()
+
+
+def assert_scores_are_those_of(folder, **models):
+    lines = scoring.predictions(folder)
+    scores = scoring.scores(folder)
+    for whose, model in models.items():
+        expected = scoring.answers(model)
+        assert [line[whose]["answer"] for line in lines] == expected
+        assert scores["exact"][whose] == pytest.approx(scoring.accuracy(expected))
+        assert scores["evalLoss"][whose] == pytest.approx(loss_of(model), rel=1e-4)
+
+
+def step_of(folder):
+    return json.loads((folder / "manifest.json").read_text())["step"]
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "method"),
+    [("ddp", "llama", "lora"), ("zero3", "llama", "lora"), ("fsdp", "llama", "full"), ("fsdp+ep2", "mixtral", "lora")],
+)
+def test_the_scores_are_those_of_the_base_and_of_the_best_step(name, family, method, job, saved, tmp_path):
+    model_dir = saved(family)
+    parallel = layout(name, 1, nodes=2) if name == "ddp" else layout(name, 2)
+    run_job(job(model_dir, {"keepBest": True}, method=method, parallel=parallel))
+
+    final = tmp_path / "out/final"
+    tuned = reference.base(final) if method == "full" else results.load_strictly(model_dir, final)
+    assert step_of(final) < TRAINING["maxSteps"]
+    assert_scores_are_those_of(final, base=reference.base(model_dir), tuned=tuned)
+    assert [line["step"] for line in results.metrics(final)] == list(range(1, 25))
+    results.assert_complete(final)
+    assert not (tmp_path / "out/scores").exists()
+
+
+def test_a_failed_gate_releases_nothing_and_an_edit_judges_again_without_training(job, tiny_model, tmp_path):
+    out = tmp_path / "out"
+
+    def gated(at_least, **more):
+        gate = [{"metric": "exact", "atLeast": at_least}, {"metric": "exact", "overBase": 0.1}]
+        return job(evaluation={"gate": gate, **more}, output={"uri": "out", "merged": True})
+
+    failed = run_job(gated(0.9), code=1)
+    assert "error: GateFailed: Step 24 is not released: exact is 0.6667, and must be at least 0.9." in failed.log
+    assert not (out / "final").exists()
+    assert not (out / "merged").exists()
+    tuned = results.load_strictly(tiny_model, out / "exports/step-00000024")
+    assert_scores_are_those_of(out / "rejected", base=reference.base(tiny_model), tuned=tuned)
+    rejected = scoring.scores(out / "rejected")
+
+    regraded = run_job(gated(0.9, graders=[{"type": "exact", "name": "same"}]), code=1)
+    assert regraded.last_step == 0
+    assert "Generating the base's" not in regraded.log
+    assert scoring.scores(out / "rejected") == rejected | {"same": rejected["exact"]}
+
+    passed = run_job(gated(0.6, graders=[{"type": "exact", "name": "same"}]))
+    assert "Training " not in passed.log
+    assert scoring.scores(out / "final") == rejected | {"same": rejected["exact"]}
+    assert (out / "merged/manifest.json").exists()
+    assert not (out / "rejected").exists()
+
+    manifest = (out / "final/manifest.json").read_bytes()
+    assert "was released under an earlier gate" in run_job(gated(0.7), code=1).log
+    assert "final/ was released before these graders were set" in run_job(gated(0.6)).log
+    assert (out / "final/manifest.json").read_bytes() == manifest
+    assert run_job(job(output={"uri": "out", "overwrite": True})).last_step == 0
+    assert scoring.scores(out / "final") == rejected
+
+
+def test_an_export_pod_judges_the_gate(job, tmp_path):
+    def gated(at_most):
+        return job(evaluation={"gate": [{"metric": "evalLoss", "atMost": at_most}]}, exportPod={"when": "always"})
+
+    assert "error: GateFailed" in run_job(gated(0), code=1).log
+    assert not (tmp_path / "out/final").exists()
+    assert run_job(gated(100)).last_step == 0
+    assert scoring.scores(tmp_path / "out/final").keys() == {"exact", "evalLoss"}
+
+
+def test_a_job_that_ruins_its_starting_adapter_says_so_also_with_graders_added_midway(job, tiny_model, files, tmp_path):
+    start = gang.train(tmp_path / "start", tiny_model, files["train"][0], training=TRAINING | {"maxSteps": 8})
+    sections = {
+        "lora": {"initFrom": str(start / "final")},
+        "training": TRAINING | {"maxSteps": 4, "learningRate": 1.0},
+        "parallel": layout("fsdp", 2),
+    }
+    ungraded = {"data": {"validation": files["validation"]}, "evaluation": {"keepBest": True, "everySteps": 2}}
+    gang.run(tmp_path, tiny_model, files["train"][0], partial(gang.stop_after, 1), **sections | ungraded)
+    run = run_job(job(evaluation={"keepBest": True}, **sections))
+
+    final = tmp_path / "out/final"
+    assert "Resuming from step 1" in run.log
+    base = results.load_strictly(tiny_model, start / "final")
+    assert_scores_are_those_of(final, base=base, tuned=results.load_strictly(tiny_model, final))
+    loss = scoring.scores(final)["evalLoss"]
+    assert f"Training made the model worse: evalLoss went from {loss['base']:.4g} to {loss['tuned']:.4g}" in run.log
+
+
+def test_early_stopping_ends_at_the_same_step_on_two_pods_and_after_a_restart(job, tiny_model, files, tmp_path):
+    evaluation = {"earlyStopping": {"patience": 2}, "keepBest": True, "exactMatch": True}
+    training = TRAINING | {"maxSteps": 200}
+    run = run_job(job(evaluation=evaluation, training=training, parallel=layout("ddp", 1, nodes=2)))
+
+    final = tmp_path / "out/final"
+    lines = results.metrics(final)
+    best = min(lines, key=lambda line: line.get("evalLoss", 99))
+    assert lines[-1]["step"] == best["step"] + 4
+    assert step_of(final) == best["step"]
+    assert f"Stopped early, after step {len(lines)} of 200" in run.log
+    assert_scores_are_those_of(final, tuned=results.load_strictly(tiny_model, final))
+    assert scoring.scores(final)["exactMatch"]["tuned"] == best["exactMatch"]
+
+    scores = scoring.scores(final)
+    shutil.rmtree(final)
+    again = run_job(job(evaluation=evaluation, training=training))
+    assert again.last_step == 0
+    assert f"Stopped early, after step {len(lines)} of 200" in again.log
+    assert scoring.scores(final) == scores
