@@ -1,7 +1,8 @@
-"""Writes the files that follow from the code: the CRD, the spec reference and three tables in the docs."""
+"""Writes what follows from the code: the CRD, the spec reference, the client's types and three tables in the docs."""
 
 import io
 import json
+import keyword
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,14 @@ from tunelet_api.spec.combinations import CONFLICTS
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Generated from api/tunelet_api by `make generate`."
 TABLE_MARK = "<!-- From here on: Generated from {source} by `make generate`. -->\n"
+PYTHON_TYPES = {
+    "boolean": "bool",
+    "integer": "int",
+    "number": "float",
+    "object": "dict[str, Any]",
+    "string": "str",
+    None: "int | str",
+}
 FAMILIES = "tests/training/families.toml"
 REFERENCE_INTRODUCTION = """\
 # FineTuneJob reference
@@ -73,6 +82,38 @@ def reference() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _annotation(name: str, schema: Schema, classes: list[str]) -> str:
+    """Returns a field's type in Python, and adds a TypedDict of that name to `classes` if it is a section."""
+    if "enum" in schema:
+        return f"Literal[{', '.join(map(json.dumps, schema['enum']))}]"
+    if "items" in schema:
+        return f"list[{_annotation(name, schema['items'], classes)}]"
+    if isinstance(schema.get("additionalProperties"), dict):
+        return f"dict[str, {_annotation(name, schema['additionalProperties'], classes)}]"
+    if "properties" not in schema:
+        return PYTHON_TYPES[schema.get("type")]
+    prefix = name.removeprefix("Spec")
+    fields = {
+        key: f"{_annotation(prefix + key[0].upper() + key[1:], field, classes)} | None"
+        for key, field in schema["properties"].items()
+    }
+    if any(map(keyword.iskeyword, fields)):
+        lines = [f'    "{key}": {annotation},' for key, annotation in fields.items()]
+        classes.append("\n".join([f'{name} = TypedDict("{name}", {{', *lines, "}, total=False)"]))
+    else:
+        lines = [f"    {key}: {annotation}" for key, annotation in fields.items()]
+        classes.append("\n".join([f"class {name}(TypedDict, total=False):", *lines]))
+    return name
+
+
+def typed_dicts() -> str:
+    """Returns the text of sdk/tunelet/spec.py."""
+    classes: list[str] = []
+    _annotation("Spec", spec_schema(), classes)
+    head = f'"""The fields of a job, for editors and type checkers. {NOTICE}"""'
+    return "\n\n\n".join([f"{head}\n\nfrom typing import Any, Literal, TypedDict", *classes]) + "\n"
+
+
 def _families() -> Iterator[list[str]]:
     for family in tomllib.loads((ROOT / FAMILIES).read_text(encoding="utf-8")).values():
         jobs = [f"**{job}**" if job in family.get("quick", ()) else job for job in family["jobs"]]
@@ -100,6 +141,7 @@ def generated() -> dict[Path, str]:
         ROOT / "crds" / name: crd_yaml(),
         ROOT / "charts/tunelet/files" / name: crd_yaml(),  # Helm reads nothing outside the chart.
         ROOT / "docs/reference.md": reference(),
+        ROOT / "sdk/tunelet/spec.py": typed_dicts(),
         **_page_with_table("docs/failure-modes.md", ["reason", "the job", "advice in the message"], reasons),
         **_page_with_table("docs/layouts.md", ["this", "with this", "why", "instead"], conflicts),
         **_page_with_table("docs/models.md", ["family", "class", "has", "whole jobs"], _families(), FAMILIES),

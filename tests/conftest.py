@@ -15,8 +15,8 @@ from tests.kit.gcs import TOKEN, MockGcs
 from tests.kit.parts import need
 from tunelet_pod.environment import disable_hub_kernels
 
-# Whatever the user's own cloud logins are, no test sees them. With keys, no client asks a metadata server.
-for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+# Whatever the user's own logins are, no test sees them. With keys, no client asks a metadata server.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "KUBERNETES_"))]:
     del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -28,6 +28,7 @@ os.environ |= {
     "AZURE_STORAGE_ACCOUNT_NAME": "tests",
     "AZURE_STORAGE_ACCOUNT_KEY": "dGVzdC1hY2NvdW50LWtleQ==",
     "GOOGLE_BEARER_TOKEN": TOKEN,
+    "KUBECONFIG": os.devnull,
 }
 
 disable_hub_kernels()  # The references, too, are plain transformers.

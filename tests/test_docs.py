@@ -69,7 +69,8 @@ def test_every_link_resolves(page):
 
 def test_every_link_from_the_code_to_the_manual_resolves():
     broken = []
-    for folder in ("api", "benchmarks", "charts", "cli", "devcluster", "examples", "operator", "scripts", "trainer"):
+    packages = ("api", "cli", "operator", "sdk", "trainer")
+    for folder in (*packages, "benchmarks", "charts", "devcluster", "examples", "scripts"):
         for path in (CHECKOUT / folder).rglob("*"):
             if path.suffix in (".py", ".yaml", ".txt", ".lua"):
                 links = re.findall(r"\bdocs/[\w-]+\.md(?:#[\w-]+)?", path.read_text())

@@ -17,21 +17,21 @@ from typing import Any
 # For each old module: the modules that now have its names. A name that has changed too is written `old=new`.
 MOVED: dict[str, dict[str, str]] = {
     "tunelet_cli.cluster": {
-        "tunelet_cli.cluster.kubectl": (
-            "Object UnreachableError bare=without_resource_type Cluster status_of is_finished"
-        ),
+        "tunelet": "UnreachableError Cluster=Client",
+        "tunelet.job": "Object bare=without_resource_type status_of is_finished",
     },
     "tunelet_cli.convert": {
         "tunelet_cli.results.convert": "job_of=restore_spec needing_the_base=explain_missing_base_model convert_folder",
     },
     "tunelet_cli.generate": {"tunelet_cli.results.generate": "Options generate"},
-    "tunelet_cli.logs": {"tunelet_cli.cluster.logs": "Source show follow"},
+    "tunelet_cli.logs": {"tunelet.logs": "Source", "tunelet_cli.cluster.logs": "show follow"},
     "tunelet_cli.main": {
         "tunelet_cli.arguments": (
             "Manifest=JobManifest Name=JobName Source Merged Step Endpoint Base=BaseModelUri Namespace "
             "Kubectl=KubectlOption"
         ),
     },
+    "tunelet_cli.manifest": {"tunelet.manifest": "MAX_BYTES"},
     "tunelet_cli.plan": {"tunelet_cli.local.plan": "show"},
     "tunelet_cli.pod": {"tunelet_cli.local.pod": "LocalPod"},
     "tunelet_cli.preview": {"tunelet_cli.local.preview": "show"},

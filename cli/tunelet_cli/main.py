@@ -14,6 +14,7 @@ from typing import Annotated
 
 import typer
 
+from tunelet import Client
 from tunelet_api.reasons import JobError
 from tunelet_cli.arguments import (
     BaseModelUri,
@@ -27,7 +28,6 @@ from tunelet_cli.arguments import (
     Step,
     refuse_credentials,
 )
-from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.extras import has_trainer_extra, require_pull_extra, require_trainer_extra
 from tunelet_cli.manifest import UserError, cluster_violations, load_job
 from tunelet_cli.terminal import printable, start_logging
@@ -140,6 +140,20 @@ def convert(
     print(printable(out))
 
 
+@app.command("list")
+def list_jobs(
+    selector: Annotated[str | None, typer.Option("--selector", "-l", help="A label selector: team=nlp.")] = None,
+    all_namespaces: Annotated[bool, typer.Option("--all-namespaces", "-A", help="As for kubectl.")] = False,
+    namespace: Namespace = None,
+    context: KubectlOption = None,
+    kubeconfig: KubectlOption = None,
+) -> None:
+    """List the jobs, with their progress and scores."""
+    from tunelet_cli.cluster.listing import show
+
+    show(Client(namespace, context, kubeconfig), selector, all_namespaces)
+
+
 @app.command()
 def status(
     name: JobName,
@@ -151,7 +165,7 @@ def status(
     """Show how a job is doing, and why."""
     from tunelet_cli.cluster.status import show
 
-    raise typer.Exit(show(Cluster(namespace, context, kubeconfig), name, watch))
+    raise typer.Exit(show(Client(namespace, context, kubeconfig), name, watch))
 
 
 @app.command()
@@ -169,7 +183,7 @@ def logs(
 
     if follow and previous:
         raise UserError("give --follow or --previous, not both")
-    cluster = Cluster(namespace, context, kubeconfig)
+    cluster = Client(namespace, context, kubeconfig)
     if follow:
         logs.follow(cluster, name, node)
     else:
@@ -194,7 +208,7 @@ def pull(
 
     out = out or Path(Path(source).name)
     with fetch.explain_unreachable_store():
-        result = fetch.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint)
+        result = fetch.find(source, Client(namespace, context, kubeconfig), merged, step, endpoint)
         fetch.pull(result, out)
     print(printable(str(out)))
 
@@ -223,7 +237,7 @@ def generate(
     from tunelet_cli.results import fetch
 
     with fetch.explain_unreachable_store():
-        result = fetch.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint)
+        result = fetch.find(source, Client(namespace, context, kubeconfig), merged, step, endpoint)
         from tunelet_cli.results import generate
 
         options = generate.Options(system, max_new_tokens, temperature, raw, compare, vector, owns_process=True)
@@ -251,7 +265,7 @@ def doctor(
         raise UserError("--endpoint is for a job's bucket: give the JOB.yaml too")
     as_plugin = Path(sys.argv[0]).stem == "kubectl-tunelet"
     if on_cluster or as_plugin or namespace or context or kubeconfig:
-        raise typer.Exit(command.check_cluster(Cluster(namespace, context, kubeconfig), manifest, endpoint))
+        raise typer.Exit(command.check_cluster(Client(namespace, context, kubeconfig), manifest, endpoint))
     if not has_trainer_extra():
         raise UserError("checking this machine needs the extra [trainer]; to check a cluster, give --cluster")
     require_trainer_extra()

@@ -126,6 +126,9 @@ def test_a_killed_worker_an_upgrade_and_a_suspension_with_a_resize_leave_no_retr
         client.kubectl("wait", "--for=condition=Suspended", f"ftj/{job.name}", "--timeout=2m")
         assert not [pod for pod in job.children() if pod["status"]["phase"] not in ("Failed", "Succeeded")]
         step = job.await_status(last_step_is_stored, "a checkpoint of the last step", 30)["checkpoint"]["step"]
+        saved_log = job.tunelet("logs").stdout
+        assert "Resuming from step" in saved_log, "the log is that of the suspended attempt, not of the crash"
+        assert "killed by SIGKILL" not in saved_log
         assert "upgraded" in client.kubectl("explain", "ftj.spec.run")
         client.run("kubectl", "create", "--namespace=default", "--filename=-", stdin=json.dumps(manifest("unserved")))
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Qwen3_5ForConditionalGeneration
 
 from tests.end_to_end.test_released import RELEASE, run
 from tests.kit import gang, published, results, tiny
-from tunelet_cli.cluster.kubectl import Cluster
+from tunelet import Client
 from tunelet_cli.results.convert import convert_folder
 from tunelet_cli.results.fetch import find
 from tunelet_cli.results.generate import Options, generate
@@ -60,7 +60,7 @@ def test_an_adapter_starts_a_new_job(tmp_path):
 
 def test_generate_answers_with_an_adapter(capsys):
     options = Options(system=None, max_new_tokens=6, temperature=0, raw=True, compare=True, vector=None)
-    generate(find(str(OLD_ADAPTER), Cluster(), False, None, None), ["red"], str(BASE), options)
+    generate(find(str(OLD_ADAPTER), Client(), False, None, None), ["red"], str(BASE), options)
     prompt = tiny.tokenizer()("red", return_tensors="pt")
     answers = []
     for folder in (BASE, OLD_ADAPTER):

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from tests.kit import gang, reference, results, tiny
 from tests.kit.gang import TRAINING, layout
 from tests.kit.train_model import PADDED, load_train_model, loss_of
+from tunelet import Client
 from tunelet_api.reasons import JobError
-from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.results.fetch import find
 from tunelet_cli.results.generate import Options, generate
 from tunelet_cli.terminal import printable
@@ -48,7 +48,7 @@ def test_generate_answers_with_dora_on_8_bit_layers(tiny_model, tiny_data, tmp_p
     tokens = plain.generate(**prompt, max_new_tokens=3, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     capsys.readouterr()
 
-    generate(find(str(out), Cluster(), False, None, None), ["red"], None, Options(None, 3, 0, False, False, None))
+    generate(find(str(out), Client(), False, None, None), ["red"], None, Options(None, 3, 0, False, False, None))
 
     assert capsys.readouterr().out == printable(tiny.tokenizer().decode(tokens, skip_special_tokens=True)) + "\n"
 

@@ -24,6 +24,9 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [list, create]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # These save the log of a job that is suspended.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   {{- if ($.Values.networkPolicy).enabled }}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, create]}
   {{- end }}

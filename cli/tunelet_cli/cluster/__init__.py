@@ -1,1 +1,1 @@
-"""`tunelet status` and `tunelet logs`, and the kubectl client that every cluster command uses."""
+"""`tunelet status`, `tunelet logs` and `tunelet list`."""

@@ -1,7 +1,5 @@
 """`tunelet status`: prints a job's status, progress and loss curve, and can watch them."""
 
-import logging
-import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -12,18 +10,19 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tunelet_api.reasons import Milestone, Reason
+from tunelet import Client
+from tunelet.job import Object, status_of
+from tunelet.progress import explanation
+from tunelet_api.reasons import Reason
 from tunelet_api.report import Export, Progress
+from tunelet_api.scores import Score
 from tunelet_api.status import Phase, Status, duration
-from tunelet_cli.cluster.kubectl import Cluster, Object, UnreachableError, is_finished, status_of
 from tunelet_cli.terminal import console, printable
 
-_POLL_SECONDS = 2
 _STALE_SECONDS = 600
 _CURVE_HEIGHT = 5
 _BARS = " ▁▂▃▄▅▆▇█"
 _COLOURS = {Phase.SUCCEEDED: "green", Phase.FAILED: "red", Phase.TRAINING: "cyan"}
-_UNSEEN = "The operator has not seen this job yet. If that lasts, check that it runs and serves this namespace."
 
 
 def curve(losses: list[float]) -> list[str]:
@@ -53,13 +52,6 @@ def _task(export: Export) -> str:
         return export.task or f"{decimal(export.converted_bytes)} to convert"
     done = export.done_bytes or 0
     return f"{export.task}: {decimal(done)} of {decimal(export.total_bytes)} ({100 * done // export.total_bytes}%)"
-
-
-def _summary(status: Status) -> str:
-    running = status.condition("Running")
-    if running is None:
-        return _UNSEEN
-    return running.message if running.reason in {*Milestone} else f"{running.reason}: {running.message}"
 
 
 def _age(status: Status) -> int | None:
@@ -94,6 +86,15 @@ def _progress_entries(progress: Progress, eta: str | None) -> Iterator[tuple[str
         yield "Speed", f"{progress.tokens_per_second:,} tokens/s, with a peak memory of {memory} per rank"
 
 
+def _score(metric: str, score: Score) -> str:
+    if score.base is None:
+        return f"{metric} {score.tuned:.4g}"
+    text = f"{metric} {score.tuned:.4g}; the base has {score.base:.4g}"
+    if score.low is not None and score.high is not None:
+        text += f"; the difference is {score.low:+.3g} to {score.high:+.3g} (95% CI)"
+    return text
+
+
 def _entries(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]]:
     age = _age(status)
     if age is not None:
@@ -102,6 +103,8 @@ def _entries(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]
         yield "Last change", f"{duration(age)} ago{advice}"
     if status.progress:
         yield from _progress_entries(status.progress, status.eta)
+    if status.scores:
+        yield "Scores", "\n".join(_score(metric, score) for metric, score in status.scores.items())
     if status.export and status.phase != Phase.SUCCEEDED:
         needs = f"{decimal(status.export.memory_bytes)} of memory and {decimal(status.export.disk_bytes)} of disk"
         yield "Export", f"{_task(status.export)}\nIts pod has no GPUs, and needs {needs}."
@@ -139,7 +142,7 @@ def view(job: Object) -> RenderableType:
     for title, content in _entries(job, status):
         table.add_row(title, Text(printable(content)) if isinstance(content, str) else content)
     head = Text.assemble((job["metadata"]["name"], "bold"), "  ", (phase, f"bold {_COLOURS.get(phase, 'yellow')}"))
-    summary = printable(_summary(status))
+    summary = printable(explanation(status))
     if table.rows:
         summary += "\n"
     return Group(head, Text(summary), table)
@@ -155,36 +158,24 @@ def _line(job: Object) -> str:
         return f"Training: {_steps(status.progress, status.eta)}, loss {status.progress.loss:g}{stale}"
     if status.phase == Phase.PUBLISHING and status.export and status.export.task:
         return f"Publishing: {_task(status.export)}"
-    return printable(f"{status.phase or Phase.PENDING}: {_summary(status)}")
+    return printable(f"{status.phase or Phase.PENDING}: {explanation(status)}")
 
 
-def _poll(cluster: Cluster, job: Object) -> Iterator[Object]:
-    """Yields the job's state until it ends. It retries, so that a watch of days outlasts an API server's outage."""
-    yield job
-    while not is_finished(job):
-        time.sleep(_POLL_SECONDS)
-        try:
-            job = cluster.refresh(job)
-        except UnreachableError as error:
-            logging.warning("%s; trying again", error)
-        else:
-            yield job
-
-
-def show(cluster: Cluster, name: str, watch: bool) -> int:
+def show(client: Client, name: str, watch: bool) -> int:
     """Prints a job's status, and returns the exit code: 1 if the job was watched and has failed."""
-    job = cluster.job(name)
     screen = console()
-    if watch and screen.is_terminal:
+    if not watch:
+        job = client.get(name)
+    elif screen.is_terminal:
         with Live(console=screen, auto_refresh=False, transient=True) as live:
-            for job in _poll(cluster, job):  # noqa: B020
-                live.update(view(job), refresh=True)
-    elif watch:
+            for job in client.watch(name):
+                live.update(view(job.manifest), refresh=True)
+    else:
         last_line = ""
-        for job in _poll(cluster, job):  # noqa: B020
-            line = _line(job)
+        for job in client.watch(name):
+            line = _line(job.manifest)
             if line != last_line:
                 print(line, flush=True)
                 last_line = line
-    screen.print(view(job))
-    return int(watch and status_of(job).holds("Failed"))
+    screen.print(view(job.manifest))
+    return int(watch and job.status.holds("Failed"))

@@ -3,10 +3,10 @@
 import uuid
 from collections.abc import Iterator
 
+from tunelet import Client
 from tunelet_api import volumes
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec, Storage
-from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.results.fetch import UnconfirmedEndpointError, storage_of_job
 from tunelet_sidecar.output.folders import Output
@@ -50,7 +50,7 @@ def _failure_from_outside(error: JobError, has_job_keys: bool, endpoint: str | N
     return Finding(Level.ERROR, "bucket", str(error), error.reason.fix)
 
 
-def _check_bucket(spec: Spec, cluster: Cluster | None, endpoint: str | None) -> Iterator[Finding]:
+def _check_bucket(spec: Spec, cluster: Client | None, endpoint: str | None) -> Iterator[Finding]:
     try:
         storage, has_job_keys = storage_of_job(cluster, spec.output.uri, spec.storage.plain(), endpoint)
     except UnconfirmedEndpointError:
@@ -82,7 +82,7 @@ def _check_directory(uri: str) -> Finding:
     return Finding(Level.OK, "output", f"{path} is writable")
 
 
-def findings(spec: Spec, cluster: Cluster | None, endpoint: str | None) -> Iterator[Finding]:
+def findings(spec: Spec, cluster: Client | None, endpoint: str | None) -> Iterator[Finding]:
     """Checks `output.uri`, for a job on `cluster` or else on this machine."""
     uri = spec.output.uri
     if is_bucket(uri):

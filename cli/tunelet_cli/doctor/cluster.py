@@ -1,20 +1,21 @@
-"""Reads a cluster's objects through kubectl, for the other modules here to check. It changes nothing on the cluster."""
+"""Reads a cluster's objects, for the other modules here to check. It changes nothing on the cluster."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import NamedTuple
 
+from tunelet import Client, ForbiddenError, NotFoundError
+from tunelet.job import Object
 from tunelet_api.spec import Spec
-from tunelet_cli.cluster.kubectl import Cluster, ForbiddenError, NotFoundError, Object
 from tunelet_cli.doctor import crd, installation, job, nodes, scheduling
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.doctor.installation import Operator
 from tunelet_cli.manifest import UserError
 
-_OPERATORS = "--selector=app.kubernetes.io/name=tunelet"
+_CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+_OPERATORS = "app.kubernetes.io/name=tunelet"
 _DEFAULT_OPERATOR_NAMESPACE = "tunelet"
 
 
@@ -33,23 +34,23 @@ def _request_failed(subject: str, error: UserError, permission: str) -> Finding:
     return Finding(Level.ERROR, subject, f"not checked: {error}", "Check your login and the network, and try again.")
 
 
-def _get_if_exists(cluster: Cluster, resource: str, name: str, *options: str) -> Object | None:
+def _get_if_exists(cluster: Client, path: str) -> Object | None:
     try:
-        return cluster.get(resource, *options, "--", name)
+        return cluster.api.get(path)
     except NotFoundError:
         return None
 
 
-def connect(cluster: Cluster) -> Connection:
+def connect(cluster: Client) -> Connection:
     """Asks the API server for its version."""
     try:
-        cluster.resolve_namespace()
+        api = cluster.api
     except UserError as error:
-        fix = "Have kubectl on PATH, and name a cluster with KUBECONFIG, --kubeconfig or --context."
+        fix = "Name a cluster with KUBECONFIG, --kubeconfig or --context."
         return Connection(False, Finding(Level.ERROR, "Kubernetes", str(error), fix))
     fix = "Check the kubeconfig's server, your login and the network; `kubectl version` must work."
     try:
-        git_version = json.loads(cluster.run("get", "--raw=/version"))["gitVersion"]
+        git_version = api.get("/version")["gitVersion"]
     except ForbiddenError as error:
         return Connection(True, _request_failed("Kubernetes", error, "get /version"))
     except UserError as error:
@@ -61,39 +62,40 @@ def connect(cluster: Cluster) -> Connection:
     return Connection(True, installation.check_kubernetes(git_version))
 
 
-def _crd(cluster: Cluster) -> Iterator[Finding]:
+def _crd(cluster: Client) -> Iterator[Finding]:
     try:
-        yield from crd.check(_get_if_exists(cluster, "customresourcedefinitions", crd.NAME))
+        yield from crd.check(_get_if_exists(cluster, f"{_CRDS}/{crd.NAME}"))
     except UserError as error:
         yield _request_failed("CRD", error, "get customresourcedefinitions")
 
 
-def _list_operators(cluster: Cluster, namespace: str) -> list[Operator]:
+def _list_operators(cluster: Client, namespace: str) -> list[Operator]:
     """Lists the operators' Deployments. A user who may not list them all may still see the one that serves them."""
     try:
-        return [Operator.of(item) for item in cluster.get("deployments", "--all-namespaces", _OPERATORS)["items"]]
+        return [Operator.of(item) for item in cluster.api.list("/apis/apps/v1/deployments", _OPERATORS)]
     except ForbiddenError:
         visible: list[Operator] = []
         for candidate in dict.fromkeys((namespace, _DEFAULT_OPERATOR_NAMESPACE)):
             with suppress(ForbiddenError):
-                deployments = cluster.get("deployments", f"--namespace={candidate}", _OPERATORS)["items"]
-                visible += map(Operator.of, deployments)
+                path = cluster.api.path("deployments", group="apps/v1", namespace=candidate)
+                visible += map(Operator.of, cluster.api.list(path, _OPERATORS))
         if not any(operator.serves(namespace) for operator in visible):
             raise
         return visible
 
 
-def _leader(cluster: Cluster, operator: Operator) -> Finding:
+def _leader(cluster: Client, operator: Operator) -> Finding:
+    path = cluster.api.path("leases", operator.lease_name, group="coordination.k8s.io/v1", namespace=operator.namespace)
     try:
-        lease = _get_if_exists(cluster, "leases", operator.lease_name, f"--namespace={operator.namespace}")
+        lease = _get_if_exists(cluster, path)
     except UserError as error:
         return _request_failed("leader election", error, f"get leases in the namespace {operator.namespace}")
     return installation.check_lease(operator, lease, datetime.now(UTC))
 
 
-def _nodes(cluster: Cluster, trainer_image: str | None, spec: Spec | None) -> Iterator[Finding]:
+def _nodes(cluster: Client, trainer_image: str | None, spec: Spec | None) -> Iterator[Finding]:
     try:
-        items = cluster.get("nodes")["items"]
+        items = cluster.api.list("/api/v1/nodes")
     except UserError as error:
         yield _request_failed("GPU nodes", error, "list nodes")
         return
@@ -102,17 +104,17 @@ def _nodes(cluster: Cluster, trainer_image: str | None, spec: Spec | None) -> It
         yield from scheduling.check(spec, items)
 
 
-def _secrets(cluster: Cluster, spec: Spec, namespace: str) -> Iterator[Finding]:
+def _secrets(cluster: Client, spec: Spec, namespace: str) -> Iterator[Finding]:
     for use in job.secret_uses(spec):
         try:
-            yield job.check_secret(use, _get_if_exists(cluster, "secret", use.name), namespace)
+            yield job.check_secret(use, _get_if_exists(cluster, cluster.api.path("secrets", use.name)), namespace)
         except UserError as error:
             yield _request_failed(f"Secret {use.name}", error, f"get secrets in the namespace {namespace}")
 
 
-def findings(cluster: Cluster, spec: Spec | None) -> Iterator[Finding]:
+def findings(cluster: Client, spec: Spec | None) -> Iterator[Finding]:
     """Checks the CRD, the operator and the nodes of a cluster that answers, and what the job needs of it."""
-    namespace = cluster.resolve_namespace()
+    namespace = cluster.api.namespace
     yield from _crd(cluster)
 
     operators = []

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import chdir
-from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 
+from tunelet import Client, FineTuneJob
 from tunelet_api.spec import Spec
-from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.doctor import cluster as cluster_checks
 from tunelet_cli.doctor.finding import Finding, Level
-from tunelet_cli.manifest import load_job, load_manifest
+from tunelet_cli.manifest import load_job
 from tunelet_cli.terminal import printable
 
 _LEVEL_WIDTH = 9
@@ -34,7 +33,7 @@ def show(findings: Iterable[Finding]) -> int:
     return int(failed)
 
 
-def _bucket(spec: Spec, cluster: Cluster | None, endpoint: str | None) -> Iterator[Finding]:
+def _bucket(spec: Spec, cluster: Client | None, endpoint: str | None) -> Iterator[Finding]:
     if not find_spec("boto3"):
         yield Finding(Level.WARNING, "bucket", "not checked, as boto3 is missing", "Install the extra [pull].")
         return
@@ -61,13 +60,13 @@ def check_machine(manifest: Path | None, endpoint: str | None) -> int:
     return show(chain(machine.findings(gpus), output))
 
 
-def check_cluster(cluster: Cluster, manifest: Path | None, endpoint: str | None) -> int:
+def check_cluster(cluster: Client, manifest: Path | None, endpoint: str | None) -> int:
     """Checks the cluster, and what the job needs of it. Returns the exit code."""
     spec = None
     if manifest:
-        job, namespace = load_manifest(manifest)
+        job = FineTuneJob.from_file(manifest)
         spec = job.spec
-        cluster = replace(cluster, namespace=cluster.namespace or namespace)
+        cluster = Client(cluster.namespace or job.namespace, cluster.context, cluster.kubeconfig)
     connection = cluster_checks.connect(cluster)
     code = show([connection.finding])
     if not connection.reached:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from tunelet.job import Object
 from tunelet_api.crd import crd
 from tunelet_api.spec import GROUP, PLURAL, VERSION
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level, listed
 
 NAME = f"{PLURAL}.{GROUP}"

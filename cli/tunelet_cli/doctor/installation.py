@@ -8,8 +8,8 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from tunelet.job import Object
 from tunelet_api.schema import Record
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level, listed
 
 OLDEST_KUBERNETES = (1, 29)

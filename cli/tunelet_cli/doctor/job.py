@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tunelet.job import Object
 from tunelet_api.spec import Spec
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.manifest import cluster_violations
 from tunelet_cli.secret_keys import keys_for

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from tunelet.job import Object
 from tunelet_api.spec.resources import GPU, gpu_limits
 from tunelet_api.spec.values import Quantities, amount
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level, listed
 
 # The first driver branch that runs each major version of CUDA.

@@ -8,9 +8,9 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from tunelet.job import Object
 from tunelet_api.schema import Record, explain
 from tunelet_api.spec import Spec
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level, listed
 from tunelet_cli.doctor.nodes import describe_gpus, gpu_counts, gpus_of, group_names, labels_of
 

@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tunelet_api.placement import Placement
 from tunelet_api.reasons import Reason
-from tunelet_api.report import Failure, Report, root_cause
+from tunelet_api.report import Failure, Outcome, Report, root_cause
 from tunelet_api.spec import FineTuneJob
 from tunelet_cli.local.pod import LocalExportPod, LocalPod
 from tunelet_cli.local.ports import free_port
@@ -156,8 +156,8 @@ def _attempt(
         relay.join(timeout=2)
 
 
-def run_job(job: FineTuneJob, directory: Path, cpu: bool = False) -> int:
-    """Runs the job, prints its result's URI and returns the exit code. With `cpu` the programs see no GPU."""
+def train(job: FineTuneJob, directory: Path, cpu: bool) -> tuple[Outcome, list[int]]:
+    """Runs the job, and returns its outcome and the signals that stopped it. With `cpu` the programs see no GPU."""
     if cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     console = Console(stderr=True, highlight=False)
@@ -169,6 +169,17 @@ def run_job(job: FineTuneJob, directory: Path, cpu: bool = False) -> int:
     report, failure = _attempt(job, directory, cpu, signals, console)
     if failure and failure.reason == Reason.CHECKPOINT_SKIPPED and not signals:
         report, failure = _attempt(job, directory, cpu, signals, console)
+    if report.artifact:
+        return Outcome(report=report), signals
+    return Outcome(report=report, failure=failure), signals
+
+
+def run_job(job: FineTuneJob, directory: Path, cpu: bool = False) -> int:
+    """Runs the job, prints its result's URI and returns the exit code."""
+    outcome, signals = train(job, directory, cpu)
+    report = outcome.report
+    failure = outcome.failure
+    console = Console(stderr=True, highlight=False)
     if report.artifact:
         print(printable(report.artifact.uri))
         return 0

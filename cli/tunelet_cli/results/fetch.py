@@ -7,22 +7,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from pydantic import ValidationError
 
+from tunelet import Client, FineTuneJob
+from tunelet.job import Object, without_resource_type
+from tunelet_api import volumes
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
 from tunelet_api.stored import EXPORTS, FINAL, MANIFEST, MERGED, Manifest, step_folder, step_of
-from tunelet_cli.cluster.kubectl import Cluster, Object, status_of, without_resource_type
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.folder import scratch_beside
+from tunelet_cli.results.volume import VolumeStore, job_for
 from tunelet_cli.secret_keys import SecretKeys, keys_for
 from tunelet_sidecar.export.format import all_formats
 from tunelet_sidecar.output.folders import open_folder
 from tunelet_sidecar.output.reader import OutputReader, manifest_digest
 from tunelet_sidecar.output.records import decode
-from tunelet_sidecar.storage import BUCKET_SCHEMES, is_bucket, is_path
+from tunelet_sidecar.storage import (
+    BUCKET_SCHEMES,
+    is_bucket,
+    is_path,
+    is_volume,
+    split_folder,
+)
+from tunelet_sidecar.storage.store import Store
 
 
 class UnconfirmedEndpointError(UserError):
@@ -41,13 +52,13 @@ def storage_at(endpoint: str | None, /, **settings: object) -> Storage:
         raise UserError(explain(error)) from None
 
 
-def _load_credentials(cluster: Cluster, secret_name: str, keys: SecretKeys) -> bool:
+def _load_credentials(cluster: Client, secret_name: str, keys: SecretKeys) -> bool:
     """Copies one cloud's keys from a Secret into the environment, and returns whether it had them.
 
     No other variable is copied, because that would let the job's author control this process.
     """
     try:
-        data = cluster.get("secret", "--", secret_name).get("data", {})
+        data = cluster.api.get(cluster.api.path("secrets", secret_name)).get("data", {})
     except UserError as error:
         logging.warning("The job's own keys cannot be read: %s", error)
         return False
@@ -60,7 +71,7 @@ def _load_credentials(cluster: Cluster, secret_name: str, keys: SecretKeys) -> b
     return True
 
 
-def storage_of_job(cluster: Cluster | None, uri: str, settings: Object, endpoint: str | None) -> tuple[Storage, bool]:
+def storage_of_job(cluster: Client | None, uri: str, settings: Object, endpoint: str | None) -> tuple[Storage, bool]:
     """Sets up the credentials for a job's bucket, and returns its `storage` settings as they apply on this machine.
 
     The second value says whether the keys are those of the job's Secret. Without a cluster they never are.
@@ -126,24 +137,51 @@ class Result:
         return manifest
 
 
+class _ResultOnVolume(Result):
+    """A result on a PersistentVolumeClaim, which is mounted only while it is fetched."""
+
+    def fetch(self, target: Path) -> Manifest:
+        with cast(VolumeStore, self.parent.store).mounted():
+            return super().fetch(target)
+
+
+def _result_on_volume(cluster: Client, job: FineTuneJob, uri: str, storage: Storage, digest: str | None) -> Result:
+    parent, folder = split_folder(uri)
+    store = cast(Store, VolumeStore(cluster, job, parent))
+    return _ResultOnVolume(OutputReader(store), folder, storage, digest)
+
+
+def _find_on_volume(cluster: Client, uri: str, folder: str, storage: Storage) -> Result:
+    """Tells an output from one of its folders by the name, since looking would take a pod."""
+    try:
+        _, path = volumes.split(uri)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    is_folder = path.name in (FINAL, *all_formats()) or step_of(path.name) is not None
+    if folder != FINAL or not is_folder:
+        uri = f"{uri.rstrip('/')}/{folder}"
+    return _result_on_volume(cluster, job_for(cluster, uri), uri, storage, digest=None)
+
+
 def _result_at(uri: str, storage: Storage, digest: str | None = None) -> Result:
     parent, folder = open_folder(uri, storage)
     return Result(parent, folder, storage, digest)
 
 
-def _result_of_job(cluster: Cluster, name: str, folder: str, endpoint: str | None) -> Result:
-    job = cluster.job(name)
-    status = status_of(job)
+def _result_of_job(cluster: Client, name: str, folder: str, endpoint: str | None) -> Result:
+    found = cluster.get(name)
+    job = found.manifest
+    status = found.status
     uri = job["spec"]["output"]["uri"].rstrip("/")
-    if not is_bucket(uri):
-        raise UserError(f"{uri} is on a volume; copy {folder}/ from a pod that mounts it, and name that copy")
     if not status.artifact and not folder.startswith(EXPORTS):
         message = f"{name} has no result: it is {status.phase or 'new'}"
         if status.checkpoint and job["spec"]["checkpoint"]["export"] == "every":
             message += f"; --step {status.checkpoint.step} takes its last checkpoint"
         raise UserError(message)
-    storage, _ = storage_of_job(cluster, uri, job["spec"].get("storage", {}), endpoint)
     digest = status.artifact.digest if status.artifact and folder == FINAL else None
+    if is_volume(uri):
+        return _result_on_volume(cluster, found, f"{uri}/{folder}", storage_at(endpoint), digest)
+    storage, _ = storage_of_job(cluster, uri, job["spec"].get("storage", {}), endpoint)
     return _result_at(f"{uri}/{folder}", storage, digest)
 
 
@@ -158,11 +196,13 @@ def _selected_folder(merged: bool, step: int | None) -> str:
     return FINAL
 
 
-def find(source: str, cluster: Cluster, merged: bool, step: int | None, endpoint: str | None) -> Result:
+def find(source: str, cluster: Client, merged: bool, step: int | None, endpoint: str | None) -> Result:
     """Locates a result. `source` is a job's name, an output, or one folder of an output, such as any format's."""
     folder = _selected_folder(merged, step)
+    if is_volume(source):
+        return _find_on_volume(cluster, source, folder, storage_at(endpoint))
     if not is_path(source) and not is_bucket(source):
-        raise UserError(f"{source} must be a job's name, a path or {BUCKET_SCHEMES}")
+        raise UserError(f"{source} must be a job's name, a path or {BUCKET_SCHEMES}, {volumes.SCHEME}")
     if "/" not in without_resource_type(source) and not Path(source).is_dir():
         return _result_of_job(cluster, source, folder, endpoint)
     storage = storage_at(endpoint)

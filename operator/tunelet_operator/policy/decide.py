@@ -59,6 +59,8 @@ class Plan:
     clock: Clock
     create: list[Object] = field(default_factory=list)
     delete: list[Object] = field(default_factory=list)
+    save_logs: list[Object] = field(default_factory=list)
+    """The pods whose logs to save, before their Jobs are deleted."""
 
     @property
     def status(self) -> Status:
@@ -217,6 +219,13 @@ def _obsolete_jobs(observed: Observed, status: Status, clock: Clock) -> list[Obj
     return [job for job in observed.jobs if job not in kept]
 
 
+def _first_pods_of(jobs: list[Object], pods: list[Object]) -> list[Object]:
+    """Returns pod 0 of each of the Jobs, if it has started."""
+    wanted = {(names.attempt_of(job), names.is_export(job)) for job in jobs}
+    first_pods = [pod for pod in pods if index_of(pod) == 0 and has_started(pod)]
+    return [pod for pod in first_pods if (names.attempt_of(pod), names.is_export(pod)) in wanted]
+
+
 def _digest(job: FineTuneJob, status: Status, config: Config) -> str:
     """Returns the digest that the current Job should have."""
     if status.export:
@@ -240,6 +249,7 @@ def _advance(plan: Plan, observed: Observed, job: FineTuneJob, config: Config) -
         draft.succeed(status.artifact.uri)
         return
     if run.suspend:
+        plan.save_logs = _first_pods_of(plan.delete, observed.pods)
         freed = all(is_gone(pod, plan.clock) for pod in observed.pods)
         draft.suspend(ends_attempt=batch_job is not None, freed=freed)
         return

@@ -16,7 +16,8 @@ def reference(owner: Object) -> Object:
     return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": metadata["name"], "uid": metadata["uid"]}
 
 
-def _metadata(owner: Object, name: str, attempt: int | None = None) -> Object:
+def child_metadata(owner: Object, name: str, attempt: int | None = None) -> Object:
+    """Returns the metadata of an object that the job owns."""
     return {
         "name": name,
         "namespace": owner["metadata"]["namespace"],
@@ -30,7 +31,7 @@ def service(owner: Object) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": _metadata(owner, names.service_name(owner)),
+        "metadata": child_metadata(owner, names.service_name(owner)),
         "spec": {
             "clusterIP": "None",
             "publishNotReadyAddresses": True,
@@ -57,7 +58,7 @@ def network_policy(owner: Object, config: Config) -> Object:
     if config.egress:
         spec["policyTypes"].append("Egress")
         spec["egress"] = [{"to": [{"podSelector": job_pods}]}, *config.egress]
-    metadata = _metadata(owner, names.service_name(owner))
+    metadata = child_metadata(owner, names.service_name(owner))
     return {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}
 
 
@@ -90,7 +91,7 @@ def export_digest(spec: Spec, config: Config) -> str:
 
 
 def _indexed_job(owner: Object, name: str, attempt: int, digest: str, pods: int, template: Object) -> Object:
-    metadata = _metadata(owner, name, attempt)
+    metadata = child_metadata(owner, name, attempt)
     metadata["labels"] = propagation.labels(owner) | metadata["labels"]
     metadata["annotations"] = propagation.annotations(owner) | {names.DIGEST_ANNOTATION: digest}
     child = {

@@ -14,6 +14,7 @@ from tunelet_operator.runtime.metrics import API_REQUESTS
 
 RESOURCES = {
     KIND: (GROUP, VERSION, PLURAL),
+    "ConfigMap": ("", "v1", "configmaps"),
     "Event": ("", "v1", "events"),
     "Job": ("batch", "v1", "jobs"),
     "Lease": ("coordination.k8s.io", "v1", "leases"),
@@ -25,6 +26,7 @@ RESOURCES = {
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PAGE_SIZE = "200"
+_MAX_LOG_BYTES = str(2 * 2**20)
 
 
 class ApiError(Exception):
@@ -56,7 +58,7 @@ class Client:
         headers = {"Authorization": f"Bearer {token}"}
         async with self._session.request(method, url, params=query, json=body, headers=headers, ssl=self._tls) as reply:
             is_json = reply.content_type == "application/json"
-            content: Object = await reply.json() if is_json else {"message": await reply.text()}
+            content: Object = await reply.json() if is_json else {"message": await reply.text(errors="replace")}
         API_REQUESTS.labels(method, kind, reply.status).inc()
         if not reply.ok:
             raise ApiError(reply.status, content.get("message", ""))
@@ -82,6 +84,13 @@ class Client:
             if not token:
                 return
             query["continue"] = token
+
+    async def log(self, pod: Object, container: str, lines: int) -> str:
+        """Returns the last lines of a container's log, with timestamps."""
+        metadata = pod["metadata"]
+        query = {"container": container, "tailLines": str(lines), "limitBytes": _MAX_LOG_BYTES, "timestamps": "true"}
+        reply = await self._request("GET", "Pod", metadata["namespace"], metadata["name"], "log", body=None, **query)
+        return str(reply["message"])
 
     async def create(self, new: Object) -> Object:
         """Creates an object. Validation is strict, or a misspelt field of podTemplate would be dropped silently."""

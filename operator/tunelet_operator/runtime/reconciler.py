@@ -12,8 +12,8 @@ from tunelet_api.status import Phase
 from tunelet_operator.config import Config
 from tunelet_operator.policy.decide import Plan, decide, record_rejection
 from tunelet_operator.policy.events import events_for
-from tunelet_operator.policy.observed import Observed
-from tunelet_operator.resources import names
+from tunelet_operator.policy.observed import Observed, container_statuses
+from tunelet_operator.resources import names, saved_log
 from tunelet_operator.resources.names import Object
 from tunelet_operator.runtime import metrics
 from tunelet_operator.runtime.cache import Key
@@ -25,6 +25,7 @@ log = logging.getLogger("tunelet")
 
 _MAX_CONCURRENT_RECONCILES = 16
 _POLL_SECONDS = 3
+_SAVE_LOG_SECONDS = 10
 _MAX_POLLS_PER_SECOND = 20
 _MAX_REJECTION_BACKOFF_SECONDS = 60
 # The replies to a create that belong in the job's status. An admission webhook that is down causes a 500.
@@ -123,12 +124,25 @@ class Reconciler:
         owner = observed.owner
         plan = decide(observed, self._config)
         if refreshed or not _is_irreversible(plan, owner):
+            for pod in plan.save_logs:
+                await self._save_log(owner, pod)
             rejection = await self._apply(plan)
             if refreshed or rejection != 409:  # A conflict may be with a child of ours that is not cached yet.
                 await self._update_status(plan, owner)
                 return _requeue_after(plan, owner, rejection)
         await self._informer.refresh(key, owner["metadata"]["name"])
         return await self._reconcile(key, report, refreshed=True)
+
+    async def _save_log(self, owner: Object, pod: Object) -> None:
+        """Copies a pod's log into a ConfigMap. A failure is only logged, so that the GPUs are still freed."""
+        containers = [status["name"] for status in container_statuses(pod) if "waiting" not in status["state"]]
+        try:
+            async with asyncio.timeout(_SAVE_LOG_SECONDS):
+                logs = {name: await self._client.log(pod, name, saved_log.MAX_LINES + 1) for name in containers}
+                await self._client.create(saved_log.config_map(owner, pod, logs))
+        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+            about = {"namespace": owner["metadata"]["namespace"], "job": owner["metadata"]["name"]}
+            log.warning("The log of pod %s is not saved: %r", pod["metadata"]["name"], error, extra={"about": about})
 
     async def _apply(self, plan: Plan) -> int | None:
         """Deletes and creates the plan's objects. Returns the HTTP status code if a child was rejected."""

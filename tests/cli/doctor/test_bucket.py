@@ -10,7 +10,7 @@ from tests.kit.http_proxy import HttpProxy
 from tests.kit.manifests import spec_of
 from tests.kit.servers import sign_again
 from tests.kit.stores import new_output
-from tunelet_cli.cluster.kubectl import Cluster
+from tunelet import Client
 from tunelet_cli.doctor import bucket as bucket_checks
 from tunelet_cli.doctor.finding import Level
 
@@ -78,6 +78,6 @@ def test_a_directory_is_checked_without_being_made(tmp_path):
 
 
 def test_an_output_on_a_pvc_is_reported_as_unchecked():
-    (finding,) = check_output("pvc://models/out", cluster=Cluster())
+    (finding,) = check_output("pvc://models/out", cluster=Client())
     assert finding.level is Level.WARNING
     assert "kubectl get pvc models" in finding.fix

@@ -1,4 +1,4 @@
-"""`tunelet doctor` as a user runs it. The kubectl here answers from a file and opens no connection."""
+"""`tunelet doctor` as a user runs it. The API server here is a stand-in."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.kit.api_server import ApiServer, Refusal
 from tests.kit.cluster_objects import deployment, lease, node, secret
 from tests.kit.local import tunelet
 from tests.kit.manifests import manifest
@@ -36,36 +37,17 @@ def test_findings_print_as_they_come_and_one_error_means_exit_code_1(capsys):
     assert command.show(findings()) == 1
 
 
-KUBECTL = """\
-import json, pathlib, sys
-folder = pathlib.Path(sys.argv[0]).parent
-with (folder / "calls").open("a") as calls:
-    print(*sys.argv[1:], file=calls)
-answers = json.loads((folder / "answers.json").read_text())
-answer = next(answers[word] for word in reversed(sys.argv) if word in answers)
-if isinstance(answer, str):
-    sys.exit(answer)
-print(json.dumps(answer))
-"""
-FORBIDDEN = 'Error from server (Forbidden): it is forbidden: User "ada" cannot get it'
+FORBIDDEN = Refusal(403, 'it is forbidden: User "ada" cannot get it')
 
 
-class Kubectl:
-    """Answers by the last argument that is a key of `answers`: an object is printed, and a text is an error."""
+class Site(ApiServer):
+    """A cluster on which all is well, and the commands that run against it."""
 
     def __init__(self, folder):
-        self.folder = folder
-        (folder / "kubectl").write_text(f"#!{sys.executable} -S\n{KUBECTL}")
-        (folder / "kubectl").chmod(0o755)
-        self.environment = {name: value for name, value in os.environ.items() if not name.startswith("KUBE")}
-        self.environment["PATH"] = str(folder)
+        super().__init__(folder)
+        self.environment = dict(os.environ)
         self.answers = {
-            "config": {
-                "current-context": "test",
-                "contexts": [{"name": "test", "context": {"cluster": "test", "namespace": "ml"}}],
-                "clusters": [{"name": "test", "cluster": {"server": "https://cluster.invalid"}}],
-            },
-            "--raw=/version": {"gitVersion": "v1.34.3"},
+            "/version": {"gitVersion": "v1.34.3"},
             "customresourcedefinitions": definition.crd(),
             "deployments": {"items": [deployment()]},
             "leases": lease(datetime.now(UTC) + timedelta(hours=1)),
@@ -73,14 +55,10 @@ class Kubectl:
         }
 
     def prepare(self):
-        (self.folder / "answers.json").write_text(json.dumps(self.answers))
-        return self.environment
+        return self.environment | {"KUBECONFIG": str(self.kubeconfig())}
 
     def doctor(self, *arguments, code=0):
         return tunelet("doctor", *arguments, code=code, env=self.prepare())
-
-    def calls(self):
-        return (self.folder / "calls").read_text().splitlines()
 
     def write_job(self, namespace=None, **sections):
         content = manifest(**sections)
@@ -90,94 +68,95 @@ class Kubectl:
 
 
 @pytest.fixture
-def kubectl(tmp_path):
-    return Kubectl(tmp_path)
+def site(tmp_path):
+    with Site(tmp_path) as server:
+        yield server
 
 
-def test_as_a_kubectl_plugin_it_checks_the_cluster_without_torch_or_boto3(kubectl):
+def test_as_a_kubectl_plugin_it_checks_the_cluster_without_torch_or_boto3(site):
     code = "import sys; sys.modules.update(torch=None, boto3=None); from tunelet_cli.main import main; main()"
-    plugin = kubectl.folder / "kubectl-tunelet"
+    plugin = site.folder / "kubectl-tunelet"
     plugin.write_text(code)
-    arguments = [sys.executable, plugin, "doctor", kubectl.write_job()]
-    done = subprocess.run(arguments, env=kubectl.prepare(), capture_output=True, text=True)
+    arguments = [sys.executable, plugin, "doctor", site.write_job()]
+    done = subprocess.run(arguments, env=site.prepare(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "ok       operator: tunelet/tunelet-operator serves the namespace ml\n" in done.stdout
     assert "ok       trainer image: example.test/trainer:1\n" in done.stdout
     assert "warning  bucket: not checked, as boto3 is missing\n" in done.stdout
 
 
-def test_without_a_cluster_kubectl_is_asked_for_nothing_but_its_configuration(kubectl):
-    kubectl.answers["config"] = {"current-context": "", "contexts": None, "clusters": None}
-    assert "error    Kubernetes: no cluster is configured" in kubectl.doctor("--cluster", code=1).stdout
-    assert "no cluster is configured" in tunelet("status", "job", code=1, env=kubectl.environment).stderr
-    assert kubectl.calls() == ["config view --output=json"] * 2
+def test_without_a_cluster_no_request_is_sent(site):
+    site.config = {"current-context": "", "contexts": None, "clusters": None}
+    assert "error    Kubernetes: no cluster is configured" in site.doctor("--cluster", code=1).stdout
+    assert "no cluster is configured" in tunelet("status", "job", code=1, env=site.prepare()).stderr
+    assert site.requests == []
 
 
-def test_a_context_whose_cluster_is_missing_is_no_cluster(kubectl):
-    kubectl.answers["config"]["clusters"] = None
-    assert "no server for the context test" in kubectl.doctor("--cluster", code=1).stdout
+def test_a_context_whose_cluster_is_missing_is_no_cluster(site):
+    site.config["clusters"] = None
+    assert "no server for the context test" in site.doctor("--cluster", code=1).stdout
 
 
-def test_a_cluster_that_does_not_answer_ends_the_checks(kubectl):
-    kubectl.answers["--raw=/version"] = "Unable to connect to the server: i/o timeout"
-    finding, fix = kubectl.doctor("--context", "test", code=1).stdout.splitlines()
-    assert finding == "error    Kubernetes: Unable to connect to the server: i/o timeout"
+def test_a_cluster_that_does_not_answer_ends_the_checks(site):
+    site.answers["/version"] = Refusal(504, "i/o timeout")
+    finding, fix = site.doctor("--context", "test", code=1).stdout.splitlines()
+    assert finding == "error    Kubernetes: i/o timeout"
     assert "fix: Check the kubeconfig" in fix
 
 
-def test_what_rbac_forbids_is_a_warning_that_names_the_permission(kubectl, minio):
-    kubectl.answers |= dict.fromkeys(("customresourcedefinitions", "deployments", "nodes", "secret"), FORBIDDEN)
-    printed = kubectl.doctor("-n", "ml", kubectl.write_job(storage={"secretName": "s3", "endpoint": minio})).stdout
+def test_what_rbac_forbids_is_a_warning_that_names_the_permission(site, minio):
+    site.answers |= dict.fromkeys(("customresourcedefinitions", "deployments", "nodes", "secrets"), FORBIDDEN)
+    printed = site.doctor("-n", "ml", site.write_job(storage={"secretName": "s3", "endpoint": minio})).stdout
     for permission in ("get customresourcedefinitions", "list deployments", "list nodes", "get secrets"):
         assert f"fix: Ask for the permission to {permission}" in printed
     assert f"fix: To agree, give --endpoint {minio}" in printed
 
 
-def test_an_operator_is_found_without_the_permission_to_list_all_namespaces(kubectl):
-    kubectl.answers |= {"--all-namespaces": FORBIDDEN, "--namespace=ml": FORBIDDEN}
-    kubectl.answers["--namespace=tunelet"] = kubectl.answers.pop("deployments")
-    kubectl.answers["tunelet-operator"] = FORBIDDEN
-    printed = kubectl.doctor("--cluster").stdout
+def test_an_operator_is_found_without_the_permission_to_list_all_namespaces(site):
+    site.answers |= {"v1/deployments": FORBIDDEN, "ml/deployments": FORBIDDEN}
+    site.answers["tunelet/deployments"] = site.answers.pop("deployments")
+    site.answers["tunelet-operator"] = FORBIDDEN
+    printed = site.doctor("--cluster").stdout
     assert "ok       operator replicas: 2 of 2 ready" in printed
     assert "permission to get leases in the namespace tunelet" in printed
 
 
 @pytest.mark.parametrize("keys_are_valid", [True, False])
-def test_the_bucket_is_tried_with_the_jobs_keys_which_are_never_printed(keys_are_valid, kubectl, minio, bucket):
-    keys = {name: kubectl.environment.pop(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+def test_the_bucket_is_tried_with_the_jobs_keys_which_are_never_printed(keys_are_valid, site, minio, bucket):
+    keys = {name: site.environment.pop(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
     if not keys_are_valid:
         keys["AWS_SECRET_ACCESS_KEY"] = "a-wrong-key"
-    kubectl.answers["secret"] = secret(**keys)
+    site.answers["secrets"] = secret(**keys)
     storage = {"secretName": "s3", "endpoint": minio}
-    path = kubectl.write_job("team", storage=storage, output={"uri": f"s3://{bucket}/out"})
-    done = kubectl.doctor("--cluster", path, code=0 if keys_are_valid else 1)
+    path = site.write_job("team", storage=storage, output={"uri": f"s3://{bucket}/out"})
+    done = site.doctor("--cluster", path, code=0 if keys_are_valid else 1)
     expected = (
         "writable, with the keys of the Secret s3" if keys_are_valid else "the object store refused the credentials"
     )
     assert expected in done.stdout
-    assert "--namespace=team get secret --output=json -- s3" in kubectl.calls()
-    for value in (*keys.values(), *kubectl.answers["secret"]["data"].values()):
+    assert "/api/v1/namespaces/team/secrets/s3?" in [request.path for request in site.requests]
+    for value in (*keys.values(), *site.answers["secrets"]["data"].values()):
         assert value not in done.stdout + done.stderr
 
 
-def test_an_object_store_that_only_the_cluster_may_reach_is_a_warning(kubectl, minio):
-    kubectl.answers["secret"] = secret(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b")
+def test_an_object_store_that_only_the_cluster_may_reach_is_a_warning(site, minio):
+    site.answers["secrets"] = secret(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b")
     with Proxy(minio) as line:
         line.is_cut = True
-        path = kubectl.write_job(storage={"secretName": "s3", "endpoint": line.endpoint})
-        printed = kubectl.doctor("--cluster", path).stdout
+        path = site.write_job(storage={"secretName": "s3", "endpoint": line.endpoint})
+        printed = site.doctor("--cluster", path).stdout
     assert "warning  bucket: Cannot list" in printed
     assert "forward its port" in printed
 
 
-def test_the_namespace_is_read_from_a_job_manifest_on_a_pipe(kubectl):
-    piped = kubectl.write_job("team", output={"uri": "pvc://models/out"}).read_text()
-    printed = tunelet("doctor", "--cluster", "/dev/stdin", input=piped, env=kubectl.prepare()).stdout
+def test_the_namespace_is_read_from_a_job_manifest_on_a_pipe(site):
+    piped = site.write_job("team", output={"uri": "pvc://models/out"}).read_text()
+    printed = tunelet("doctor", "--cluster", "/dev/stdin", input=piped, env=site.prepare()).stdout
     assert "serves the namespace team" in printed
 
 
-def test_an_endpoint_without_a_job_is_refused(kubectl, minio):
-    assert "give the JOB.yaml too" in kubectl.doctor("--endpoint", minio, code=1).stderr
+def test_an_endpoint_without_a_job_is_refused(site, minio):
+    assert "give the JOB.yaml too" in site.doctor("--endpoint", minio, code=1).stderr
 
 
 WITHOUT_MACHINE_CHECKS = """\
@@ -190,11 +169,11 @@ main()
 """
 
 
-def test_on_a_machine_it_checks_the_output_beside_the_manifest_and_calls_no_kubectl(kubectl):
-    path = kubectl.write_job(output={"uri": "out"})
+def test_on_a_machine_it_checks_the_output_beside_the_manifest_and_asks_no_cluster(site):
+    path = site.write_job(output={"uri": "out"})
     arguments = [sys.executable, "-c", WITHOUT_MACHINE_CHECKS, "doctor", path]
-    done = subprocess.run(arguments, env=kubectl.prepare(), capture_output=True, text=True)
+    done = subprocess.run(arguments, env=site.prepare(), capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stdout.startswith("error    driver: old\n")
     assert done.stdout.endswith(f"ok       output: {path.parent / 'out'} is writable\n")
-    assert not (kubectl.folder / "calls").exists()
+    assert site.requests == []

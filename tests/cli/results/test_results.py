@@ -9,7 +9,7 @@ import torch
 
 from tests.kit import gang, results, tiny
 from tests.kit.local import tunelet
-from tunelet_cli.cluster.kubectl import Cluster
+from tunelet import Client
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.fetch import find, pull
 from tunelet_cli.results.generate import Options, generate
@@ -25,7 +25,7 @@ def output(tiny_model, tiny_data, tmp_path_factory):
 
 
 def locate(source, merged=False, step=None, endpoint=None):
-    return find(str(source), Cluster(), merged, step, endpoint)
+    return find(str(source), Client(), merged, step, endpoint)
 
 
 def test_a_result_is_pulled_from_a_bucket_by_its_outputs_uri_or_its_own(output, s3, bucket, minio, tmp_path):

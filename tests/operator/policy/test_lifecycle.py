@@ -19,6 +19,7 @@ def test_a_job_is_suspended_only_once_its_pods_have_stored_their_step_and_gone()
     assert status.phase == "Suspended"
     assert not status.holds("Suspended")
     assert cluster.jobs == []
+    assert [pod["metadata"]["name"] for pod in cluster.plan.save_logs] == ["pod-0"]
     status = cluster.step(deleted_pods=[pod(0, ended(5, cause="Interrupted", report=STORED), deleted=3)])
     assert status.holds("Suspended")
     assert status.checkpoint.step == 7

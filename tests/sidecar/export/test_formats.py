@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.kit import results
+from tunelet import Client
 from tunelet_api.reasons import JobError
-from tunelet_cli.cluster.kubectl import Cluster
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.fetch import find, pull
 from tunelet_sidecar.export import formats
@@ -96,7 +96,7 @@ def publish(publisher):
 def test_a_new_format_is_published_before_final_and_can_be_pulled(add_format, out, stage_again, tmp_path):
     add_format(TOY)
     with pytest.raises(UserError, match="has not written this format"):
-        pull(find(str(out / "tensor-names"), Cluster(), False, None, None), tmp_path / "pulled")
+        pull(find(str(out / "tensor-names"), Client(), False, None, None), tmp_path / "pulled")
     store = RecordingStore(out)
     publish(Publisher(stage_again(), Output(store)))
 
@@ -106,7 +106,7 @@ def test_a_new_format_is_published_before_final_and_can_be_pulled(add_format, ou
     assert store.written[-1] == "final/manifest.json"
     assert not (out / "merged").exists()
 
-    pull(find(str(out / "tensor-names"), Cluster(), False, None, None), tmp_path / "pulled")
+    pull(find(str(out / "tensor-names"), Client(), False, None, None), tmp_path / "pulled")
     results.assert_complete(tmp_path / "pulled")
     assert (tmp_path / "pulled/names.txt").read_text().split() == sorted(results.all_tensors(out / "final"))
     card = (tmp_path / "pulled/README.md").read_text()
