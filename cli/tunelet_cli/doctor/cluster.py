@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tunelet import Client, ForbiddenError, NotFoundError
 from tunelet.job import Object
+from tunelet_api.defaults import JobDefaults
 from tunelet_api.spec import Spec
 from tunelet_cli.doctor import crd, installation, job, nodes, scheduling
 from tunelet_cli.doctor.finding import Finding, Level
@@ -110,6 +111,16 @@ def _secrets(cluster: Client, spec: Spec, namespace: str) -> Iterator[Finding]:
             yield job.check_secret(use, _get_if_exists(cluster, cluster.api.path("secrets", use.name)), namespace)
         except UserError as error:
             yield _request_failed(f"Secret {use.name}", error, f"get secrets in the namespace {namespace}")
+
+
+def job_defaults(cluster: Client) -> JobDefaults | None:
+    """Returns the defaults that a new job would get, or None if the operator's Deployment cannot be read."""
+    namespace = cluster.api.namespace
+    try:
+        operators = _list_operators(cluster, namespace)
+    except UserError:
+        return None
+    return next((operator.job_defaults for operator in operators if operator.serves(namespace)), None)
 
 
 def findings(cluster: Client, spec: Spec | None) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The process behind `tunelet.run`. Its arguments are a job manifest, a file for the outcome, and `cpu` or `any`."""
 
+import json
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure, Outcome
 from tunelet_api.spec import FineTuneJob
 from tunelet_cli.extras import require_trainer_extra
-from tunelet_cli.manifest import UserError
+from tunelet_cli.manifest import UserError, require_output
 from tunelet_cli.terminal import start_logging
 
 
@@ -25,14 +26,15 @@ def main() -> None:
     manifest, outcome_file, device = sys.argv[1:]
     start_logging()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
+    job = FineTuneJob.model_validate(json.loads(Path(manifest).read_bytes()))
     try:
+        require_output(Path(job.metadata.name), job.spec)
         require_trainer_extra()
     except UserError as error:
         outcome = Outcome(failure=Failure(reason=Reason.INVALID_SPEC, message=str(error)))
     else:
         from tunelet_cli.local.run import train
 
-        job = FineTuneJob.model_validate_json(Path(manifest).read_bytes())
         outcome, _ = train(job, Path.cwd(), cpu=device == "cpu")
     if Path(outcome_file).parent.exists():
         Path(outcome_file).write_text(outcome.model_dump_json(), encoding="utf-8")

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from tunelet import Client, FineTuneJob
 from tunelet.job import Object, without_resource_type
 from tunelet_api import volumes
+from tunelet_api.defaults import as_run
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
@@ -170,11 +171,13 @@ def _result_at(uri: str, storage: Storage, digest: str | None = None) -> Result:
 
 def _result_of_job(cluster: Client, name: str, folder: str, endpoint: str | None) -> Result:
     found = cluster.get(name)
-    job = found.manifest
     status = found.status
+    if status.phase is None:  # It has no default output yet.
+        raise UserError(f"{name} has no result: it is new")
+    job = as_run(found.manifest)
     uri = job["spec"]["output"]["uri"].rstrip("/")
     if not status.artifact and not folder.startswith(EXPORTS):
-        message = f"{name} has no result: it is {status.phase or 'new'}"
+        message = f"{name} has no result: it is {status.phase}"
         if status.checkpoint and job["spec"]["checkpoint"]["export"] == "every":
             message += f"; --step {status.checkpoint.step} takes its last checkpoint"
         raise UserError(message)

@@ -11,6 +11,7 @@ from tunelet import Client, FineTuneJob, ForbiddenError, NotFoundError, UserErro
 from tunelet.job import Object
 from tunelet.logs import children
 from tunelet_api import volumes
+from tunelet_api.defaults import as_run
 from tunelet_sidecar.storage.store import Versioned
 
 _MOUNT = PurePosixPath("/volume")
@@ -42,7 +43,7 @@ def job_for(client: Client, uri: str) -> FineTuneJob:
     claim, _ = volumes.split(uri)
 
     def rank(job: FineTuneJob) -> tuple[bool, str]:
-        output = job.status.artifact.uri if job.status.artifact else job.manifest["spec"].get("output", {}).get("uri")
+        output = job.status.output_uri or job.manifest["spec"].get("output", {}).get("uri")
         return f"{output}/".startswith(f"{volumes.SCHEME}{claim}/"), job.manifest["metadata"]["creationTimestamp"]
 
     jobs = [job for job in client.list() if job.status.trainer_image]
@@ -134,7 +135,7 @@ class VolumeStore:
             with suppress(ForbiddenError):  # The pod of a missing claim would only wait.
                 api.get(api.path("persistentvolumeclaims", self._claim))
             pods = sorted(children(api, self._job, "pods"), key=lambda pod: pod["metadata"]["creationTimestamp"])
-            job_pod = pods[-1] if pods else self._job.manifest["spec"].get("podTemplate", {})
+            job_pod = pods[-1] if pods else as_run(self._job.manifest)["spec"].get("podTemplate", {})
             created = api.request("POST", api.path("pods"), _reader_pod(self._claim, image, job_pod.get("spec", {})))
             self._pod = created["metadata"]["name"]
             try:
