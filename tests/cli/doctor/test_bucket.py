@@ -1,10 +1,10 @@
 """The checks of a job's output, against MinIO and a directory."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 
+from tests.kit.api_server import ApiServer
 from tests.kit.cluster_objects import problems, secret
 from tests.kit.http_proxy import HttpProxy
 from tests.kit.manifests import spec_of
@@ -33,12 +33,14 @@ def test_a_good_bucket_passes_and_loses_nothing_but_the_probes(minio, s3, bucket
     assert keys_in(s3, bucket) == others
 
 
-def test_a_container_in_azure_is_checked_with_the_key_of_the_jobs_secret(request, azure, monkeypatch):
+def test_a_container_in_azure_is_checked_with_the_key_of_the_jobs_secret(request, azure, monkeypatch, tmp_path):
     uri = new_output(request, "azure")["output"]["uri"]
     keys = {name: os.environ[name] for name in ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY")}
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "b3duLWtleQ==")
-    cluster = SimpleNamespace(get=lambda *_: secret(**keys))
-    findings = check_output(uri, cluster=cluster, endpoint=azure, secretName="keys")
+    with ApiServer(tmp_path) as server:
+        server.answers["secrets/keys"] = secret(**keys)
+        cluster = Client(kubeconfig=server.kubeconfig())
+        findings = check_output(uri, cluster=cluster, endpoint=azure, secretName="keys")
     assert problems(findings) == []
     assert findings[0].message.endswith("with the keys of the Secret keys")
 
