@@ -68,6 +68,7 @@ class Reason(StrEnum):
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
     RESUME_REFUSED = "ResumeRefused", Retry.NEVER, "Check checkpoint.resumeFrom, or start from lora.initFrom instead."
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
+    GRADER_FAILED = "GraderFailed", Retry.NEVER, "Edit evaluation.graders. No step is trained again."
     GATE_FAILED = (
         "GateFailed",
         Retry.NEVER,
@@ -131,6 +132,7 @@ class Reason(StrEnum):
     CRASHED = "Crashed", Retry.COUNTED, "The log has the details."
     INTERRUPTED = "Interrupted", Retry.FREE, "The job resumes from its last checkpoint."
     SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job resumes from its last checkpoint."
+    SCORES_OUTDATED = "ScoresOutdated", Retry.FREE, "The job scores it again, without training."
     CHECKPOINT_SKIPPED = "CheckpointSkipped", Retry.FREE, "The next attempt resumes from the previous checkpoint."
     PODS_NOT_READY = (
         "PodsNotReady",
@@ -163,6 +165,7 @@ class Milestone(StrEnum):
     PODS_SCHEDULED = "PodsScheduled"
     STAGING = "Staging"
     TRAINING = "Training"
+    SCORING = "Scoring"
     PUBLISHING = "Publishing"
     EXPORTING = "Exporting"
     CHECKPOINT_STORED = "CheckpointStored"

@@ -137,6 +137,12 @@ class EvaluationEarlyStopping(TypedDict, total=False):
 class EvaluationGraders(TypedDict, total=False):
     type: Literal["exact", "number", "json", "toolCall", "regex", "python"] | None
     name: str | None
+    ignoreCase: bool | None
+    tolerance: float | None
+    schema: dict[str, Any] | None
+    pattern: str | None
+    code: str | None
+    timeoutSeconds: int | None
 
 
 class EvaluationGate(TypedDict, total=False):

@@ -60,6 +60,8 @@ SETTINGS = {
     "expertsOnCpu": {"parallel": {"expertsOnCpu": True}},
     "evaluation.exactMatch": {"evaluation": {"exactMatch": True}, "data": {"validationFraction": 0.1}},
     "output.merged": {"output": {"merged": True}},
+    "data.test": {"data": {"test": ["s3://a/test.csv"]}},
+    "graphPrefix": {"graphPrefix": {"embeddings": "s3://a/table.npy"}},
     "data.lossOn: all": {"data": {"lossOn": "all"}},
 }
 
@@ -70,6 +72,11 @@ def together(*names):
     for name in names:
         _update(sections, SETTINGS[name])
     return sections
+
+
+def graded(*graders):
+    """Returns the sections of a job with these graders."""
+    return {"data": {"validationFraction": 0.1}, "evaluation": {"graders": list(graders)}}
 
 
 _SOURCE = {"uri": "s3://a/b.csv"}
@@ -84,6 +91,19 @@ _FORMATS_WITH_OTHER_COLUMNS = (
 _READABLE = "hf://, s3://, gs://, az://, pvc:// or a path"
 
 # Sections that break one rule each, and what both `tunelet validate` and the API server then say.
+_TESTED = {"test": ["s3://a/test.csv"]}
+_VALIDATED = {"validationFraction": 0.1}
+_NEEDS_ROWS = "evaluation.graders and .gate need data.test, data.validation or data.validationFraction"
+_UNKNOWN_METRIC = (
+    "a gate's metric must be a grader's name, or exact, number, json or toolCall; or, with validation data, evalLoss, "
+    "exactMatch (with evaluation.exactMatch) or evalRewardAccuracy (in preference tuning)"
+)
+
+
+def _gated(metric):
+    return {"evaluation": {"gate": [{"metric": metric, "atLeast": 0.5}]}}
+
+
 BROKEN_RULES = [
     ({"model": {"uri": "oss://bucket/model"}}, f"uri must be {_READABLE}"),
     (
@@ -102,6 +122,23 @@ BROKEN_RULES = [
     *(
         ({"data": {"format": name, "columns": {column: 0}}}, f"format {name} has no such column as {columns}")
         for name, column, columns in _FORMATS_WITH_OTHER_COLUMNS
+    ),
+    ({"data": {"test": ["https://c/d.csv"]}}, f"each of test must be {_READABLE}"),
+    (graded({"type": "json", "ignoreCase": False}), "ignoreCase is for a grader of type exact or regex"),
+    (graded({"type": "exact", "tolerance": 0.1}), "tolerance is for a grader of type number"),
+    (graded({"type": "exact", "schema": {"type": "object"}}), "schema is for a grader of type json"),
+    (graded({"type": "exact", "pattern": "a"}), "pattern is for a grader of type regex"),
+    (graded({"type": "exact", "code": "def grade(answer): pass"}), "code is for a grader of type python"),
+    (graded({"type": "exact", "timeoutSeconds": 1}), "timeoutSeconds is for a grader of type python"),
+    (graded({"type": "regex"}), "a grader of type regex needs pattern"),
+    (graded({"type": "python"}), "a grader of type python needs code"),
+    (
+        graded({"type": "exact", "name": "evalLoss"}),
+        "name must not be evalLoss, exactMatch, evalRewardAccuracy, which are Tunelet's own metrics",
+    ),
+    (
+        graded({"type": "exact"}, {"type": "number", "name": "exact"}),
+        "two graders have the same name; a grader without a name has that of its type",
     ),
     ({"data": {"train": []}}, "set exactly one of train, sources"),
     ({"data": mixed(_SOURCE, train=["s3://a/c.csv"])}, "set exactly one of train, sources"),
@@ -123,6 +160,18 @@ BROKEN_RULES = [
         {"data": {"chatTemplate": "llama3"}},
         "chatTemplate must be auto, chatml, zephyr, alpaca, plain, none, or the text of a Jinja template",
     ),
+    (
+        {"data": _TESTED, "evaluation": {"earlyStopping": {}}},
+        "evaluation needs data.validation or data.validationFraction",
+    ),
+    ({"evaluation": {"graders": [{"type": "exact"}]}}, _NEEDS_ROWS),
+    (_gated("exact"), _NEEDS_ROWS),
+    ({"data": _VALIDATED, "evaluation": {"maxNewTokens": 8}}, "evaluation.maxNewTokens needs graders, or data.test"),
+    ({"data": _TESTED, "evaluation": {"gate": [{"metric": "exact"}]}}, "set atLeast, atMost or overBase"),
+    (_gated("accuracy") | {"data": _TESTED}, _UNKNOWN_METRIC),
+    (_gated("evalLoss") | {"data": _TESTED}, _UNKNOWN_METRIC),
+    (_gated("exactMatch") | {"data": _VALIDATED}, _UNKNOWN_METRIC),
+    (_gated("evalRewardAccuracy") | {"data": _VALIDATED}, _UNKNOWN_METRIC),
     ({"model": {"cache": "s3://a/b"}}, "cache must be pvc:// or a path"),
     (
         {"model": {"uri": "pvc://a/b", "cache": "pvc://a/c"}},

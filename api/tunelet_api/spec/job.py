@@ -13,6 +13,7 @@ from tunelet_api.spec.combinations import CONFLICTS
 from tunelet_api.spec.data import Data, names_column_cel
 from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_api.spec.evaluation import Evaluation
+from tunelet_api.spec.evaluation_rules import EVALUATION_RULES
 from tunelet_api.spec.export_pod import ExportPod
 from tunelet_api.spec.grader import WITHOUT_SETTINGS, Grader
 from tunelet_api.spec.graph_prefix import GraphPrefix
@@ -112,12 +113,7 @@ class Spec(Section):
             lambda spec: spec.method == "lora" or spec.lora == Lora(),
             "method: full has no adapter; remove lora, or use method: lora",
         ),
-        Rule(
-            "size(self.data.validation) > 0 || has(self.data.validationFraction) || "
-            + _is_default_cel("evaluation", Evaluation),
-            lambda spec: spec.data.is_validated or spec.evaluation == Evaluation(),
-            "evaluation needs data.validation or data.validationFraction",
-        ),
+        *EVALUATION_RULES,
         Rule(
             "size(self.data.validation) > 0 || !has(self.graphPrefix) || !has(self.graphPrefix.validationEmbeddings)",
             lambda spec: spec.data.validation or not (spec.graph_prefix and spec.graph_prefix.validation_embeddings),
@@ -160,7 +156,8 @@ class Spec(Section):
         """The URIs of all that the job reads, except for the model."""
         prefix = self.graph_prefix
         graph = (prefix.embeddings, prefix.validation_embeddings, prefix.init_from) if prefix else ()
-        uris = (*self.data.train_uris, *self.data.validation, *graph, self.lora.init_from, self.checkpoint.resume_from)
+        data = (*self.data.train_uris, *self.data.validation, *(self.data.test or ()))
+        uris = (*data, *graph, self.lora.init_from, self.checkpoint.resume_from)
         return [uri for uri in uris if uri]
 
     @property
@@ -265,6 +262,11 @@ CLUSTER_RULES = (
     ),
     _absolute("model.uri", lists=("data.train",)),
     _absolute(lists=("data.validation",)),
+    Rule(
+        f"!has(self.data.test) || self.data.test.all(uri, {_IS_ABSOLUTE_CEL.format('uri')})",
+        lambda spec: all(map(_is_absolute, spec.data.test or ())),
+        f"on a cluster data.test {_MUST_BE_ABSOLUTE}",
+    ),
     Rule(
         f"!has(self.data.sources) || self.data.sources.all(source, {_IS_ABSOLUTE_CEL.format('source.uri')})",
         lambda spec: all(_is_absolute(source.uri) for source in spec.data.sources or ()),
