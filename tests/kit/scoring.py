@@ -26,15 +26,17 @@ def save(path, chats):
 
 
 @torch.no_grad()
-def answers(model, chats=TEST):
+def answers(model, chats=TEST, stop_tokens=(1, 2)):
     """Returns the greedy answer to each conversation, generated alone."""
     tokenizer = tiny.tokenizer()
     texts = []
     for *turns, _ in chats:
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-        tokens = model.generate(**prompt, max_new_tokens=MAX_NEW_TOKENS, eos_token_id=[1, 2], do_sample=False)
+        tokens = model.generate(
+            **prompt, max_new_tokens=MAX_NEW_TOKENS, eos_token_id=list(stop_tokens), do_sample=False
+        )
         new = tokens[0, prompt["input_ids"].shape[1] :].tolist()
-        texts.append(tokenizer.decode([token for token in new if token not in (1, 2)]))
+        texts.append(tokenizer.decode([token for token in new if token not in stop_tokens]))
     return texts
 
 

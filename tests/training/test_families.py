@@ -14,7 +14,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.kit import families, gang, published, reference, results, tiny
+from tests.kit import families, gang, published, reference, results, scoring, tiny
 from tests.kit.local import write_job
 from tests.kit.train_model import checkpoint_of, export, load_train_model, loss_of, perturb, probe
 from tunelet_cli.local.plan import show
@@ -115,6 +115,7 @@ def test_a_sharded_job_gives_what_the_published_class_does(name, job, built, tmp
         data,
         data={"validation": [str(data)]},
         training=gang.TRAINING | {"maxSteps": 2, "globalBatchSize": len(CHATS)},
+        evaluation={"graders": [{"type": "exact"}], "maxNewTokens": scoring.MAX_NEW_TOKENS},
         output={"merged": not is_full},
         **JOBS[job],
     )
@@ -123,6 +124,9 @@ def test_a_sharded_job_gives_what_the_published_class_does(name, job, built, tmp
     assert first["loss"] == pytest.approx(published.mean_loss(family.load(), CHATS), abs=1e-4)
     assert last["evalLoss"] == pytest.approx(published.mean_loss(tuned, CHATS), abs=1e-4)
     assert last["evalLoss"] < first["loss"] - 1e-3
+    stop_tokens = json.loads((out / "final/generation_config.json").read_text())["eos_token_id"]
+    answers = [line["tuned"]["answer"] for line in scoring.predictions(out / "final")]
+    assert answers == scoring.answers(tuned, CHATS, stop_tokens)
     if is_full:
         # A plain loop's gradient has the same norm, so no weight that text reaches was left frozen.
         steps = reference.fit(family.load(), CHATS, gang.TRAINING | {"maxSteps": 1})

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.kit import gang, reference, results, tiny
+from tests.kit import gang, reference, results, scoring, tiny
 from tests.kit.gang import TRAINING, layout
 from tunelet_model.graph_prefix import load_with_prefix
 
@@ -75,13 +75,15 @@ def test_an_answer_that_only_the_vector_holds_is_learned_with_the_prefix_and_not
         "method": method,
         "data": {"validation": [str(test)]},
         "training": {"maxSteps": 80, "globalBatchSize": 16, "learningRate": 5e-3},
-        "evaluation": {"everySteps": 80, "exactMatch": True},
+        "evaluation": {"everySteps": 80, "exactMatch": True, "graders": [{"type": "exact"}], "maxNewTokens": 3},
     }
     prefix = {"embeddings": str(tmp_path / "table.pt")}
     final = gang.train(tmp_path / "with", saved("llama"), train, graphPrefix=prefix, **sections) / "final"
     without = gang.train(tmp_path / "without", saved("llama"), train, **sections) / "final"
     assert results.metrics(final)[-1]["exactMatch"] == 1
     assert results.metrics(without)[-1]["exactMatch"] == 0.25
+    assert scoring.scores(final)["exact"]["tuned"] == 1
+    assert scoring.scores(without)["exact"]["tuned"] == 0.25
 
     model = load_with_prefix(final)
     question = [{"role": "user", "content": "?"}]

@@ -1,12 +1,13 @@
 """Scores of generated answers, step 0, the gate and early stopping, through `tunelet run` and against plain peft."""
 
 import json
+import math
 import shutil
 from functools import partial
 
 import pytest
 
-from tests.kit import gang, reference, results, scoring
+from tests.kit import gang, preferences, reference, results, scoring
 from tests.kit.forked import run_job
 from tests.kit.gang import layout
 from tests.kit.local import write_job
@@ -158,3 +159,16 @@ def test_early_stopping_ends_at_the_same_step_on_two_pods_and_after_a_restart(jo
     assert again.last_step == 0
     assert f"Stopped early, after step {len(lines)} of 200" in again.log
     assert scoring.scores(final) == scores
+
+
+def test_a_preference_job_is_scored_on_its_chosen_answers(tiny_model, tmp_path):
+    evaluation = {"graders": [{"type": "exact"}], "maxNewTokens": scoring.MAX_NEW_TOKENS}
+    final = preferences.run(tmp_path, tiny_model, "dpo", evaluation=evaluation) / "final"
+    chats = [row["prompt"] + row["chosen"] for row in preferences.pairs()]
+    lines = scoring.predictions(final)
+    assert [line["reference"] for line in lines] == [turns[-1]["content"] for turns in chats]
+    expected = scoring.answers(results.load_strictly(tiny_model, final), chats)
+    assert [line["tuned"]["answer"] for line in lines] == expected
+    scores = scoring.scores(final)
+    assert scores["evalLoss"]["base"] == pytest.approx(math.log(2), abs=1e-4)
+    assert scores["evalRewardAccuracy"] == {"tuned": results.metrics(final)[-1]["evalRewardAccuracy"]}
