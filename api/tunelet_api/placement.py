@@ -59,6 +59,12 @@ class Placement(BaseModel):
     """The stall timeout. It is not in the job file, where an image older than that field would reject it."""
     export_pod: ExportPodChoice = "never"
     """When the gang leaves the final export to an export pod. An operator that cannot start one does not set it."""
+    export_memory: int | None = None
+    """In the export pod, the `status.export.memoryBytes` that the pod was sized for."""
+    export_disk: int | None = None
+    """The same for `diskBytes`."""
+    publish_secrets: Path | None = None
+    """The folder that has a subfolder for each `secretName` of `output.publish`."""
     outcome_file: Path
     """Where the program writes its termination message."""
     pod_ip: str | None = None

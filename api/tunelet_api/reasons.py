@@ -75,6 +75,21 @@ class Reason(StrEnum):
         "The checkpoints and the export are kept. After an edit of evaluation.gate, the job judges again without "
         "training.",
     )
+    PUBLISH_DENIED = (
+        "PublishDenied",
+        Retry.NEVER,
+        "Check the login (on a cluster, secretName in output.publish) and its right to push. Nothing is trained twice.",
+    )
+    PUBLISH_REFUSED = (
+        "PublishRefused",
+        Retry.NEVER,
+        "Check that item of output.publish, and the repository's settings and quota. Nothing is trained twice.",
+    )
+    PUBLISH_UNAVAILABLE = (
+        "PublishUnavailable",
+        Retry.COUNTED,
+        "Check the host in output.publish, the network and any proxy. Nothing is trained twice.",
+    )
     NON_FINITE_LOSS = "NonFiniteLoss", Retry.REAPPLY, "Lower training.learningRate, or set model.dtype to float32."
     OUT_OF_MEMORY = (
         "OutOfMemory",
@@ -132,6 +147,7 @@ class Reason(StrEnum):
     CRASHED = "Crashed", Retry.COUNTED, "The log has the details."
     INTERRUPTED = "Interrupted", Retry.FREE, "The job resumes from its last checkpoint."
     SPEC_CHANGED = "SpecChanged", Retry.FREE, "The job resumes from its last checkpoint."
+    EXPORT_POD_TOO_SMALL = "ExportPodTooSmall", Retry.FREE, "The next export pod requests what it needs."
     SCORES_OUTDATED = "ScoresOutdated", Retry.FREE, "The job scores it again, without training."
     CHECKPOINT_SKIPPED = "CheckpointSkipped", Retry.FREE, "The next attempt resumes from the previous checkpoint."
     PODS_NOT_READY = (

@@ -166,6 +166,17 @@ class Artifact(Record):
     """The folder `final/`."""
     digest: Printable
     """SHA-256 of its manifest.json, which holds the checksum of every file."""
+    step: int | None = None
+    """The step whose weights it holds."""
+
+
+class Published(Record):
+    """A folder that has been pushed to one of `output.publish`."""
+
+    uri: Printable
+    """Where it was pushed."""
+    digest: Printable
+    """The image's digest or, on the Hub, the commit."""
 
 
 class Export(ExportSize):
@@ -192,6 +203,8 @@ class Facts(Record):
     """The result, once it is converted, checked and stored."""
     scores: Scores | None = None
     """Each metric of the base and of the result: the model in `final/`, or the one that the gate has rejected."""
+    published: list[Published] | None = None
+    """Those of `output.publish` that hold the result."""
     checkpoint: StoredCheckpoint | None = None
     """The newest complete checkpoint."""
     resumed_from_step: int | None = None

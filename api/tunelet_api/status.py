@@ -74,6 +74,9 @@ class Status(Facts):
     """`output.uri`, or the default output that the job has got."""
     export: Export | None = None
     """Set once training has ended, if an export pod publishes the result. Later attempts start only that pod."""
+    result_digest: str | None = None
+    """Digest of the formats, destinations and scoring that the last pods were given. An edit that changes it starts a
+    finished job again."""
     observed_generation: int | None = None
     """Generation of the job that the operator last reconciled."""
     restarts: int = 0

@@ -220,6 +220,10 @@ class ExportSize(Record):
     """The space that the export pod needs in its work directory."""
 
 
+SMALL_EXPORT: Final = ExportSize(converted_bytes=0, memory_bytes=2 * 2**30, disk_bytes=3 * 2**30)
+"""The export pod of a job that has trained already. It is enough to push, and to convert a small model."""
+
+
 class Claim(Record):
     """Names the one gang that may write to an output, and the step that all of its pods start from."""
 

@@ -1,5 +1,6 @@
 """A job whose result an export pod publishes ends as one whose sidecar does, whatever happens to that pod."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,9 @@ import pytest
 from tests.kit import results
 from tests.kit.forked import run_job
 from tests.kit.local import write_job
+from tunelet_cli.local.pod import LocalExportPod
+from tunelet_cli.local.run import placements
+from tunelet_cli.manifest import load_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_matmuls")]
 
@@ -79,3 +83,17 @@ def test_the_export_pod_adds_a_format_to_a_finished_job(job_in, by_the_sidecar, 
     assert run.stdout == f"{tmp_path / 'out/final'}\n"
     assert (tmp_path / "out/final/manifest.json").read_bytes() == final
     assert_same_result(tmp_path / "out", by_the_sidecar)
+
+
+def test_an_export_pod_that_is_too_small_for_an_added_format_says_what_it_needs(job_in, by_the_sidecar, tmp_path):
+    shutil.copytree(by_the_sidecar, tmp_path / "out", ignore=shutil.ignore_patterns("merged"))
+    owner = json.loads((tmp_path / "out/claim.json").read_text())["owner"]
+    (placement,) = placements(load_job(job_in(tmp_path)), tmp_path, cpu=True)
+    sized = {"owner": owner, "attempt": 1, "export_memory": 2**30, "export_disk": 2**40}
+    with (tmp_path / "log").open("w") as log:
+        pod = LocalExportPod(placement.model_copy(update=sized), tmp_path, log.fileno())
+        pod.thread.run()
+
+    assert pod.failure.reason == "ExportPodTooSmall"
+    assert pod.work.report().export.memory_bytes > 2**30
+    assert not (tmp_path / "out/merged").exists()

@@ -1,4 +1,4 @@
-"""Installs Azurite, Ceph, s5cmd and rclone beside the test cluster's tools, on first use. None needs root."""
+"""Installs the servers and clients that tests need beside the test cluster's tools, on first use. None needs root."""
 
 import fcntl
 import shutil
@@ -8,6 +8,7 @@ from devcluster.layout import Layout
 from tests.kit.parts import need
 
 AZURITE = "3.35.0"
+ORAS = "oras=1.2.3"
 COPYING_TOOLS = ("s5cmd=2.3.0", "rclone=1.73.3")
 
 
@@ -42,9 +43,9 @@ def azurite():
     return _installed(f"azurite-{AZURITE}", install) / "node_modules/.bin/azurite-blob"
 
 
-def ceph():
-    """Returns the root of Debian's Ceph packages. They are only unpacked, since installing them starts services."""
-    need(shutil.which("apt-get"), "apt-get, to download Ceph")
+def _unpacked(name, *packages):
+    """Returns the root of some Debian packages. They are only unpacked, since installing them starts services."""
+    need(shutil.which("apt-get"), f"apt-get, to download {name}")
 
     def install(folder):
         apt = folder / "apt"
@@ -53,12 +54,33 @@ def ceph():
         options = (f"Dir::State::lists={apt}/lists", f"Dir::Cache={apt}", "Debug::NoLocking=true")
         apt_get = ["apt-get", "--yes", *(f"--option={option}" for option in options)]
         subprocess.run([*apt_get, "update"], capture_output=True)  # One unrelated source is enough to fail it.
-        _run(*apt_get, "install", "--download-only", "--no-install-recommends", "ceph-mon", "ceph-osd", "radosgw")
+        _run(*apt_get, "install", "--download-only", "--reinstall", "--no-install-recommends", *packages)
         for package in apt.glob("archives/*.deb"):
             _run("dpkg-deb", "--extract", package, folder)
         shutil.rmtree(apt)
 
-    return _installed("ceph", install)
+    return _installed(name, install)
+
+
+def ceph():
+    """Returns the root of Debian's Ceph packages."""
+    return _unpacked("ceph", "ceph-mon", "ceph-osd", "radosgw")
+
+
+def registry_tools():
+    """Returns the folder of the programs docker-registry and umoci."""
+    return _unpacked("registry", "docker-registry", "umoci") / "usr/bin"
+
+
+def oras():
+    """Returns the program oras."""
+    need(shutil.which("micromamba"), "micromamba, to install oras")
+
+    def install(folder):
+        location = (f"--root-prefix={folder.parent / 'mamba'}", f"--prefix={folder / 'tools'}")
+        _run("micromamba", "create", "--yes", *location, "--override-channels", "--channel=conda-forge", ORAS)
+
+    return _installed("oras", install) / "tools/bin/oras"
 
 
 def copying_tools():

@@ -180,6 +180,24 @@ BROKEN_RULES = [
     ({"checkpoint": {"resumeFrom": "hf://a/b"}}, "resumeFrom must be s3://, gs://, az://, pvc:// or a path"),
     ({"training": {"warmupRatio": 0.1, "warmupSteps": 0}}, "set at most one of warmupRatio, warmupSteps"),
     ({"checkpoint": {"everySteps": 5, "perEpoch": 2}}, "set at most one of everySeconds, everySteps, perEpoch"),
+    *(
+        (
+            {"output": {"publish": [{"uri": uri}]}},
+            "uri must be oci://registry/repository:tag, with the repository in lower case, or hf://owner/name",
+        )
+        for uri in ("oci://r.test/model", "oci://r.test/Model:1", "oci://me:pw@r.test/a:1", "hf://name", "s3://a/b")
+    ),
+    (
+        {"output": {"publish": [{"uri": "oci://r.test/a:1", "baseImage": "busybox"}]}},
+        "baseImage must be registry/repository with a tag or a digest, such as docker.io/library/busybox:1.37",
+    ),
+    ({"output": {"publish": [{"uri": "hf://a/b", "plainHttp": True}]}}, "baseImage and plainHttp apply only to oci://"),
+    ({"output": {"publish": [{"uri": "hf://a/b"}] * 2}}, "each item of publish needs a uri of its own"),
+    ({"output": {"publish": [{"uri": "hf://a/b", "from": "merged"}]}}, "to publish from merged, set output.merged"),
+    (
+        {"output": {"publish": [{"uri": "hf://a/b"}]}, "exportPod": {"when": "never"}},
+        "output.publish is pushed by the export pod; remove exportPod.when: never",
+    ),
     ({"output": {"uri": "hf://me/adapter"}}, "uri must be s3://, gs://, az://, pvc:// or a path"),
     ({"data": {"validation": ["oss://a/b.csv"]}}, f"each of validation must be {_READABLE}"),
     (

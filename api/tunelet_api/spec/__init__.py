@@ -12,6 +12,7 @@ from tunelet_api.spec.model import Model, Quantization
 from tunelet_api.spec.objective import Objective
 from tunelet_api.spec.output import Output
 from tunelet_api.spec.parallel import DeepSpeed, Parallel
+from tunelet_api.spec.publish import Publish
 from tunelet_api.spec.resources import Resources
 from tunelet_api.spec.run import Run
 from tunelet_api.spec.storage import Storage
@@ -38,6 +39,7 @@ __all__ = [
     "Objective",
     "Output",
     "Parallel",
+    "Publish",
     "Quantization",
     "Resources",
     "Run",

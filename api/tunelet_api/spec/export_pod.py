@@ -10,7 +10,7 @@ class ExportPod(Section):
 
     when: ExportPodChoice | None = None
     """`auto` uses the pod for more than 2 GiB to convert. With `never`, pod 0 converts while all pods keep their GPUs.
-    `tunelet run` takes `auto` for `never`. Default: `auto`."""
+    `tunelet run` takes `auto` for `never`. A job with `output.publish` always uses the pod. Default: `auto`."""
     queue: Name | None = None
     """The Kueue LocalQueue for the pod. Default: the job's."""
     template: FreeForm | None = None

@@ -128,6 +128,12 @@ class Spec(Section):
             lambda spec: spec.storage.server_side_encryption is None or _is_unset_or_in(spec.output.uri, ("s3://",)),
             "storage.serverSideEncryption applies only to an output in s3://",
         ),
+        Rule(
+            "!has(self.output.publish) || size(self.output.publish) == 0 || !has(self.exportPod) || "
+            "!has(self.exportPod.when) || self.exportPod.when != 'never'",
+            lambda spec: not (spec.output.publish and spec.export_pod and spec.export_pod.when == "never"),
+            "output.publish is pushed by the export pod; remove exportPod.when: never",
+        ),
         *(conflict.rule for conflict in CONFLICTS),
     )
 
@@ -194,7 +200,9 @@ class Spec(Section):
 
     @property
     def export_pod_choice(self) -> ExportPodChoice:
-        """`exportPod.when`, or its default."""
+        """`exportPod.when`, or its default. Only the export pod pushes, so that no GPU waits for a registry."""
+        if self.output.publish:
+            return "always"
         return (self.export_pod.when if self.export_pod else None) or "auto"
 
     @property

@@ -1,8 +1,11 @@
 """`spec.output`: where a job's results go."""
 
+from typing import Annotated
+
 from pydantic import Field
 
-from tunelet_api.schema import Section
+from tunelet_api.schema import Rule, Section
+from tunelet_api.spec.publish import Publish
 from tunelet_api.spec.values import STORES, Uri, readable
 
 
@@ -18,5 +21,19 @@ class Output(Section):
     overwrite: bool = False
     """Delete the checkpoints and results that a job with other settings or other data left there. This job's
     checkpoints are always resumed."""
+    publish: Annotated[list[Publish], Field(max_length=8)] | None = None
+    """The registries and Hub repositories that the export pod pushes the result to, before the job succeeds."""
 
-    rules = (readable("uri", STORES),)
+    rules = (
+        readable("uri", STORES),
+        Rule(
+            "!has(self.publish) || self.publish.all(a, self.publish.exists_one(b, a.uri == b.uri))",
+            lambda output: len({publish.uri for publish in output.publish or ()}) == len(output.publish or ()),
+            "each item of publish needs a uri of its own",
+        ),
+        Rule(
+            "!has(self.publish) || self.merged || self.publish.all(item, item.from != 'merged')",
+            lambda output: output.merged or all(publish.folder != "merged" for publish in output.publish or ()),
+            "to publish from merged, set output.merged",
+        ),
+    )

@@ -1060,11 +1060,58 @@ spec:
                     default: false
                     description: Delete the checkpoints and results that a job with other settings or other data left there. This job's checkpoints are always resumed.
                     type: boolean
+                  publish:
+                    items:
+                      description: One place that a folder of the output is pushed to.
+                      properties:
+                        uri:
+                          description: '`oci://registry/repository:tag`, or `hf://owner/name`. A new repository on the Hub is private.'
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        from:
+                          default: final
+                          description: The folder to push.
+                          enum:
+                          - final
+                          - merged
+                          - gguf
+                          type: string
+                        secretName:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: Secret with the key `.dockerconfigjson` or, for the Hub, `HF_TOKEN`. The trainer container never sees it. `tunelet run` uses your own login instead.
+                        baseImage:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: "An image to put the model on, such as `docker.io/library/busybox:1.37`. KServe's modelcar needs its shell. Default: none, which is enough for an image volume."
+                        plainHttp:
+                          type: boolean
+                          description: 'Reach the registry of `uri` without TLS. Default: false.'
+                      required:
+                      - uri
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: self.uri.matches('^(oci://[a-zA-Z0-9][a-zA-Z0-9.-]*(:[0-9]{1,5})?(/[a-z0-9]+(([.]|__?|-+)[a-z0-9]+)*)+:[a-zA-Z0-9_][a-zA-Z0-9._-]*|hf://[a-zA-Z0-9_]+([.-][a-zA-Z0-9_]+)*/[a-zA-Z0-9_]+([.-][a-zA-Z0-9_]+)*)$')
+                        message: uri must be oci://registry/repository:tag, with the repository in lower case, or hf://owner/name, and hold no credentials
+                      - rule: "!has(self.baseImage) || self.baseImage.matches('^[a-zA-Z0-9][a-zA-Z0-9.-]*(:[0-9]{1,5})?(/[a-z0-9]+(([.]|__?|-+)[a-z0-9]+)*)+(:[a-zA-Z0-9_][a-zA-Z0-9._-]*|(:[a-zA-Z0-9_][a-zA-Z0-9._-]*)?@sha256:[0-9a-f]+)$')"
+                        message: baseImage must be registry/repository with a tag or a digest, such as docker.io/library/busybox:1.37
+                      - rule: self.uri.startsWith('oci://') || !(has(self.baseImage) || has(self.plainHttp))
+                        message: baseImage and plainHttp apply only to oci://
+                    maxItems: 8
+                    type: array
+                    description: The registries and Hub repositories that the export pod pushes the result to, before the job succeeds.
                 type: object
                 default: {}
                 x-kubernetes-validations:
                 - rule: "!has(self.uri) || (!self.uri.contains('://') || self.uri.startsWith('s3://') || self.uri.startsWith('gs://') || self.uri.startsWith('az://') || self.uri.startsWith('pvc://')) && (!self.uri.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.uri.startsWith('s3://arn:'))"
                   message: uri must be s3://, gs://, az://, pvc:// or a path, and hold no credentials
+                - rule: '!has(self.publish) || self.publish.all(a, self.publish.exists_one(b, a.uri == b.uri))'
+                  message: each item of publish needs a uri of its own
+                - rule: "!has(self.publish) || self.merged || self.publish.all(item, item.from != 'merged')"
+                  message: to publish from merged, set output.merged
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
                   message: 'output.uri is immutable: delete the job and apply it again, or apply one with another name'
               storage:
@@ -1148,7 +1195,7 @@ spec:
                     - always
                     - never
                     type: string
-                    description: '`auto` uses the pod for more than 2 GiB to convert. With `never`, pod 0 converts while all pods keep their GPUs. `tunelet run` takes `auto` for `never`. Default: `auto`.'
+                    description: '`auto` uses the pod for more than 2 GiB to convert. With `never`, pod 0 converts while all pods keep their GPUs. `tunelet run` takes `auto` for `never`. A job with `output.publish` always uses the pod. Default: `auto`.'
                   queue:
                     maxLength: 253
                     minLength: 1
@@ -1231,6 +1278,8 @@ spec:
               message: objective.type dpo, ipo, simpo, orpo, kto has no columns.text; name the prompt and the answers
             - rule: "!has(self.storage.serverSideEncryption) || !has(self.output.uri) || self.output.uri.startsWith('s3://')"
               message: storage.serverSideEncryption applies only to an output in s3://
+            - rule: "!has(self.output.publish) || size(self.output.publish) == 0 || !has(self.exportPod) || !has(self.exportPod.when) || self.exportPod.when != 'never'"
+              message: 'output.publish is pushed by the export pod; remove exportPod.when: never'
             - rule: "!(has(self.model.quantization) && self.method == 'full')"
               message: 'model.quantization does not work with method: full: use method: lora, or no quantization'
             - rule: "!(has(self.model.quantization) && self.lora.bias != 'none')"
@@ -1305,6 +1354,9 @@ spec:
                   digest:
                     description: SHA-256 of its manifest.json, which holds the checksum of every file.
                     type: string
+                  step:
+                    type: integer
+                    description: The step whose weights it holds.
                 required:
                 - uri
                 - digest
@@ -1330,6 +1382,22 @@ spec:
                   type: object
                 type: object
                 description: 'Each metric of the base and of the result: the model in `final/`, or the one that the gate has rejected.'
+              published:
+                items:
+                  description: A folder that has been pushed to one of `output.publish`.
+                  properties:
+                    uri:
+                      description: Where it was pushed.
+                      type: string
+                    digest:
+                      description: The image's digest or, on the Hub, the commit.
+                      type: string
+                  required:
+                  - uri
+                  - digest
+                  type: object
+                type: array
+                description: Those of `output.publish` that hold the result.
               checkpoint:
                 description: The newest complete checkpoint.
                 properties:
@@ -1569,6 +1637,9 @@ spec:
                 - memoryBytes
                 - diskBytes
                 type: object
+              resultDigest:
+                type: string
+                description: Digest of the formats, destinations and scoring that the last pods were given. An edit that changes it starts a finished job again.
               observedGeneration:
                 type: integer
                 description: Generation of the job that the operator last reconciled.

@@ -61,6 +61,9 @@ def secret_uses(spec: Spec) -> Iterator[SecretUse]:
     token = spec.model.token_secret
     if token:
         yield SecretUse("model.tokenSecret", token.name, (token.key,), keys_are_required=True)
+    for publish in spec.output.publish or ():
+        if publish.secret_name:
+            yield SecretUse("output.publish", publish.secret_name, (publish.secret_key,), keys_are_required=True)
 
 
 def check_secret(use: SecretUse, secret: Object | None, namespace: str) -> Finding:

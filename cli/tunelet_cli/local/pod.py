@@ -17,7 +17,7 @@ from tunelet_api.report import Failure, Outcome
 from tunelet_pod.process import failure_of
 from tunelet_pod.workdir import DISK_FULL, WorkDir
 
-_CREDENTIALS = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "MLFLOW_", "WANDB_")
+_CREDENTIALS = ("AWS_", "AZURE_", "DOCKER_", "GOOGLE_", "HF_TOKEN", "MLFLOW_", "WANDB_")
 _PROGRAMS = PROGRAMS | {"export": EXPORT_PROGRAM}
 
 

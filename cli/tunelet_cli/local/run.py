@@ -150,7 +150,7 @@ def _attempt(
                 return report, failure
             export_pod = LocalExportPod(_export_placement(pods[0].work.placement, Path(root)), directory, log)
             exported, failure = _run_pods([export_pod], signals, console)
-            return report.model_copy(update={"artifact": exported.artifact}), failure
+            return report.model_copy(update={"artifact": exported.artifact, "published": exported.published}), failure
     except OSError as error:
         return Report(), failure_of(error, "tunelet run")
     finally:

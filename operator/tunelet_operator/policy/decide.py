@@ -19,7 +19,7 @@ from tunelet_api.schema import explain
 from tunelet_api.spec import FineTuneJob, Run
 from tunelet_api.status import Phase, Status
 from tunelet_operator.config import Config
-from tunelet_operator.policy import defaults, handover, kueue, lifetime, pending, retry, timeouts
+from tunelet_operator.policy import defaults, edits, handover, kueue, lifetime, pending, retry, timeouts
 from tunelet_operator.policy.clock import Clock
 from tunelet_operator.policy.failure import (
     SECONDS_TO_EXIT,
@@ -77,10 +77,13 @@ def decide(observed: Observed, config: Config) -> Plan:
         status.restarts_without_progress = None
     is_retried = plan.draft.edited or defaults.predates_defaults(status, observed.owner)
     defaults.record(status, observed.owner, config.job_defaults, plan.draft.edited)
-    if status.phase == Phase.FAILED and is_retried:
+    if edits.is_trained_and_finished(status):
+        if not edits.reopen(plan.draft, observed.owner):
+            _clean_up(plan, observed)
+    elif status.phase == Phase.FAILED and is_retried:
         status.retries = 0
         plan.draft.restart(_SPEC_CHANGED)
-    elif status.phase in (Phase.SUCCEEDED, Phase.FAILED):
+    elif status.phase == Phase.FAILED:
         _clean_up(plan, observed)
     else:
         pinned = config.model_copy(update={"trainer_image": status.trainer_image or config.trainer_image})
@@ -198,6 +201,10 @@ def _apply_reports(plan: Plan, observed: Observed) -> None:
     draft = plan.draft
     status = plan.status
     batch_job, pods = _current_children(observed, status)
+    if batch_job:
+        edits.note_settings(status, batch_job)
+    elif status.artifact:  # The job has been reopened, and its earlier pods have nothing more to say.
+        return
     _apply_stage_report(plan, pods)
     terminated = _apply_termination_message(plan, observed, status.restarts if batch_job else status.restarts - 1)
     report = None if terminated else observed.report
@@ -243,7 +250,7 @@ def _advance(plan: Plan, observed: Observed, job: FineTuneJob, config: Config) -
     batch_job, pods = _current_children(observed, status)
     plan.delete = _obsolete_jobs(observed, status, plan.clock)
 
-    if status.artifact:
+    if status.artifact and edits.is_current(status, observed.owner):
         draft.succeed(status.artifact.uri)
         return
     if run.suspend:
@@ -285,6 +292,8 @@ def _begin_attempt(plan: Plan, observed: Observed, job: FineTuneJob, config: Con
         batch_job = children.export_job(observed.owner, job, status.restarts, status.export, config)
     else:
         batch_job = children.batch_job(observed.owner, job, status.restarts, config)
+    if not status.artifact:  # An earlier result stays until this Job is seen to exist.
+        edits.note_settings(status, batch_job)
     shared = children.shared_children(observed.owner, config)
     missing = [child for child in shared if child["kind"] not in observed.shared_kinds]
     plan.create = [*missing, batch_job]

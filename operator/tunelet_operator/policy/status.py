@@ -127,8 +127,11 @@ class StatusDraft:
             status.last_progress_time = self._now
         if report.progress:
             status.resumed_from_step = report.resumed_from_step
-        if report.storage_trouble:
-            self.set("Checkpointed", False, report.storage_trouble.reason, report.storage_trouble.message)
+        trouble = report.storage_trouble
+        if trouble and trouble.reason == Reason.PUBLISH_UNAVAILABLE:
+            self.set("Published", False, trouble.reason, trouble.message)
+        elif trouble:
+            self.set("Checkpointed", False, trouble.reason, trouble.message)
         elif status.checkpoint:
             message = f"Step {status.checkpoint.step} is in {status.checkpoint.uri}."
             self.set("Checkpointed", True, Milestone.CHECKPOINT_STORED, message)
@@ -179,7 +182,7 @@ class StatusDraft:
         """Ends the current attempt. The next one starts no earlier than `not_before`."""
         self.status.restarts += 1
         self.status.retry_at = not_before
-        self._remove("Failed", "Finished")
+        self._remove("Failed", "Finished", "Published", "Succeeded")
         self.set("Scheduled", False, Milestone.PODS_PENDING, "Waiting for the next attempt's pods.")
         self.enter(Phase.RESTARTING, failure.reason, self._explained(failure.reason, failure.message))
 

@@ -9,6 +9,12 @@ from tunelet_operator.resources import export_pod, kueue, names, propagation
 from tunelet_operator.resources.names import Object
 from tunelet_operator.resources.pod import pod_template
 
+_RESULT_FIELDS = (
+    *(("output", name) for name in ("merged", "gguf")),
+    *(("evaluation", name) for name in ("gate", "graders", "maxNewTokens")),
+    ("data", "test"),
+)
+
 
 def reference(owner: Object) -> Object:
     """Returns an object reference to a FineTuneJob."""
@@ -89,10 +95,25 @@ def export_digest(spec: Spec, config: Config) -> str:
     return identity.digest([spec_digest(spec, config), section])
 
 
+def result_digest(owner: Object) -> str:
+    """Returns a digest of what a finished job can be asked to do anew: its formats, destinations and scoring.
+
+    It reads the raw object, because a finished job's spec need not parse.
+    """
+    spec = owner["spec"]
+    settings = {f"{section}.{name}": spec.get(section, {}).get(name) for section, name in _RESULT_FIELDS}
+    if any(value for field, value in settings.items() if not field.startswith("output.")):
+        settings["output.overwrite"] = spec.get("output", {}).get("overwrite")  # It lets other graders score final/.
+    destinations = spec.get("output", {}).get("publish", ())
+    settings["output.publish"] = [destination | {"secretName": None} for destination in destinations]
+    return identity.digest({field: value for field, value in settings.items() if value not in (None, False, [])})
+
+
 def _indexed_job(owner: Object, name: str, attempt: int, digest: str, pods: int, template: Object) -> Object:
     metadata = _metadata(owner, name, attempt)
     metadata["labels"] = propagation.labels(owner) | metadata["labels"]
     metadata["annotations"] = propagation.annotations(owner) | {names.DIGEST_ANNOTATION: digest}
+    metadata["annotations"][names.RESULT_ANNOTATION] = result_digest(owner)
     child = {
         "apiVersion": "batch/v1",
         "kind": "Job",

@@ -161,6 +161,8 @@ def _add_resources(pod: Object, size: ExportSize, limited: set[str], requests_di
     container["resources"] = container["resources"] | {"requests": requests, "limits": limits}
     cpus = "limits.cpu" if "cpu" in limits else "requests.cpu"
     container["env"].append({"name": variable("cpus"), "valueFrom": {"resourceFieldRef": {"resource": cpus}}})
+    container["env"].append({"name": variable("export_memory"), "value": str(size.memory_bytes)})
+    container["env"].append({"name": variable("export_disk"), "value": str(size.disk_bytes)})
 
 
 def _quantity(resource: str, amount: int) -> str:

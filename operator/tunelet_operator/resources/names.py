@@ -14,6 +14,7 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"
 EXPORT_LABEL = f"{GROUP}/export"
 JOB_ANNOTATION = f"{GROUP}/job"
 DIGEST_ANNOTATION = f"{GROUP}/spec-digest"
+RESULT_ANNOTATION = f"{GROUP}/result-digest"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 
 

@@ -20,6 +20,7 @@ from tunelet_operator.resources.pod_template import merge_template
 
 _WORK_DIR = "/tunelet/work"
 _JOB_DIR = "/tunelet/job"
+_PUBLISH_SECRETS_DIR = "/tunelet/publish"
 _RENDEZVOUS_PORT = 29500
 _IMAGE_USER = 65532
 _REQUESTS = {
@@ -120,6 +121,18 @@ def _mount_claims(pod: Object, spec: Spec, config: Config) -> None:
                 container["volumeMounts"].append(mount)
     if config.set_fs_group and any(use.writes for use in uses):  # A new volume belongs to root.
         pod["securityContext"] |= {"fsGroup": _IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"}
+
+
+def _mount_publish_secrets(pod: Object, spec: Spec) -> None:
+    """Mounts the Secrets of `output.publish` in stage, which checks them. The export pod takes them from there."""
+    secrets = sorted({publish.secret_name for publish in spec.output.publish or () if publish.secret_name})
+    stage = pod["initContainers"][0]
+    if secrets:
+        stage["env"].append({"name": variable("publish_secrets"), "value": _PUBLISH_SECRETS_DIR})
+    for number, secret in enumerate(secrets):
+        name = f"publish-{number}"
+        pod["volumes"].append({"name": name, "secret": {"secretName": secret}})
+        stage["volumeMounts"].append({"name": name, "mountPath": f"{_PUBLISH_SECRETS_DIR}/{secret}", "readOnly": True})
 
 
 def _default_requests(container: str, gpus: int, spec: Spec) -> dict[str, str]:
@@ -229,6 +242,7 @@ def _base_template(owner: Object, job: FineTuneJob, attempt: int, config: Config
         },
     }
     _mount_claims(base["spec"], job.spec, config)
+    _mount_publish_secrets(base["spec"], job.spec)
     return base
 
 

@@ -11,16 +11,19 @@ from contextlib import suppress
 from functools import partial
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.report import STATUS_PORT, Failure
-from tunelet_api.stored import CHECKPOINTS, CLAIM, FINAL, Claim, Manifest, ModelSize, step_folder
+from tunelet_api.report import STATUS_PORT, Export, Failure
+from tunelet_api.stored import CHECKPOINTS, FINAL, Claim, Manifest, ModelSize, step_folder
 from tunelet_pod.environment import merges_quantized, set_up_libraries, use_huge_pages
 from tunelet_pod.process import deferring_gc, failure_of, finish, log, start_logging
 from tunelet_pod.signals import on_stop
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.progress import export_progress
+from tunelet_sidecar.export.sizing import export_size
+from tunelet_sidecar.export.takeover import take_lock
 from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.scores import awaits_scores, final_scores, has_other_graders
+from tunelet_sidecar.push.destinations import push_all
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.reporter import StorageReporter
 from tunelet_sidecar.sidecar.server import serve_status
@@ -31,23 +34,14 @@ from tunelet_sidecar.storage import open_store
 
 _REPORT_SECONDS = 2
 # These errors are retried for a while within the pod, which keeps what it has converted.
-_PASSING = (Reason.STORAGE_UNAVAILABLE, Reason.CREDENTIALS_UNAVAILABLE, Reason.HUB_UNAVAILABLE)
+_PASSING = (
+    Reason.STORAGE_UNAVAILABLE,
+    Reason.CREDENTIALS_UNAVAILABLE,
+    Reason.HUB_UNAVAILABLE,
+    Reason.PUBLISH_UNAVAILABLE,
+)
 _RETRIES = 60
 _MAX_BACKOFF_SECONDS = 10
-
-
-def _take_lock(work: WorkDir, output: Output) -> Claim:
-    """Takes the output lock from this job's earlier pods, which shuts out one that is still alive on a lost node."""
-    placement = work.placement
-    found = lock.read_state(output)
-    held = found.lock
-    if held is None:
-        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"Someone has removed {CLAIM} from {output.store.uri()}")
-    if held.owner != placement.owner or held.attempt > placement.attempt or held.export is None:
-        raise JobError(Reason.OUTPUT_TAKEN_OVER, f"The job {held.job} has taken over {output.store.uri()}")
-    ours = held.model_copy(update={"attempt": placement.attempt, "gang": placement.gang})
-    lock.acquire(output, ours, found)
-    return ours
 
 
 class ExportPod:
@@ -62,7 +56,7 @@ class ExportPod:
         self._model_size: ModelSize | None = None
 
     def run(self) -> None:
-        """Returns once `final/` and every output format are complete. Raises `JobError` if they cannot be."""
+        """Returns once `final/` and every output format are stored and pushed. Raises `JobError` otherwise."""
         threading.Thread(target=self._report_loop, daemon=True).start()
         for retry in range(_RETRIES + 1):
             try:
@@ -76,11 +70,22 @@ class ExportPod:
                 time.sleep(min(2**retry, _MAX_BACKOFF_SECONDS))
                 self._reporter.set_error("export", None)
 
+    def _check_size(self, model: ModelSize) -> None:
+        """Asks for a larger pod if need be. The operator cannot know the size of a format that an edit has added."""
+        placement = self._work.placement
+        if placement.export_memory is None or placement.export_disk is None:
+            return
+        needed = export_size(self._spec, model)
+        if needed.memory_bytes > placement.export_memory or needed.disk_bytes > placement.export_disk:
+            self._reporter.update(export=Export.of(needed))
+            raise JobError(Reason.EXPORT_POD_TOO_SMALL, f"There are {needed.converted_bytes / 1e9:.1f} GB to convert")
+
     def _prepare(self, held: Claim) -> Publisher:
         """Fetches the tokenizer and the base model."""
         work = self._work
-        assert held.preflight, "the handover has stored it"
-        self._model_size = held.preflight.size
+        if held.preflight:  # Not every output of format 1 has one.
+            self._check_size(held.preflight.size)
+            self._model_size = held.preflight.size
         source = FINAL if self._output.manifest(FINAL) else step_folder(CHECKPOINTS, held.resume_step)
         if self._output.manifest(source) is None:
             raise JobError(Reason.CHECKPOINT_DAMAGED, f"{self._output.store.uri(source)} is no longer complete")
@@ -92,7 +97,7 @@ class ExportPod:
     def _publish(self) -> None:
         output = self._output
         if self._publisher is None:
-            held = _take_lock(self._work, output)
+            held = take_lock(self._work, output)
             final = output.manifest(FINAL)
             self._check_scores(final)
             if final is None or missing_formats(output, final, self._spec):
@@ -103,6 +108,8 @@ class ExportPod:
         prepared.delete(output, guard)
         output.delete_leftovers(guard)
         guard()  # Otherwise final/ might be another job's.
+        self._model_size = None  # From here on, the pushes report the progress.
+        push_all(self._work, output, self._reporter, guard)
         self._reporter.update(artifact=output.artifact())
 
     def _check_scores(self, final: Manifest | None) -> None:
@@ -135,9 +142,10 @@ class ExportPod:
     def _report_loop(self) -> None:
         while True:
             time.sleep(_REPORT_SECONDS)
-            if self._publisher and self._model_size:
+            size = self._model_size
+            if self._publisher and size:
                 with suppress(JobError, OSError):  # The publisher meets the same error, and reports it.
-                    progress = export_progress(self._publisher.task, self._spec, self._model_size, self._output)
+                    progress = export_progress(self._publisher.task, self._spec, size, self._output)
                     self._reporter.update(export=progress)
 
 

@@ -66,7 +66,9 @@ class OutputReader:
         stored = self.store.read(f"{FINAL}/{MANIFEST}")
         if stored is None:
             return None
-        return Artifact(uri=self.store.uri(FINAL), digest=manifest_digest(stored.content))
+        uri = self.store.uri(FINAL)
+        manifest = decode(stored.content, Manifest, f"{uri}/{MANIFEST}")
+        return Artifact(uri=uri, digest=manifest_digest(stored.content), step=manifest.step if manifest else None)
 
     def altered(self, folder: str, files: Files) -> list[str]:
         """Returns those of `files` that are missing from the folder or have another size. It only lists the folder."""

@@ -5,7 +5,7 @@ Pod 0 decides, once the last checkpoint is stored, and writes that into the outp
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Export
-from tunelet_api.stored import CHECKPOINTS, CLAIM, Claim, step_folder
+from tunelet_api.stored import CHECKPOINTS, CLAIM, SMALL_EXPORT, Claim, Manifest, step_folder
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.export.sizing import export_size, needs_export_pod
@@ -32,6 +32,16 @@ def hand_over(work: WorkDir, output: Output, staged: Staged) -> Export:
     lock.acquire(output, found.lock.model_copy(update=changes), found)
     log.info("The result is left to a pod without GPUs, which converts %.2f GB", size.converted_bytes / 1e9)
     return Export.of(size)
+
+
+def hand_over_pushes(work: WorkDir, output: Output, final: Manifest, found: lock.OutputState) -> Export:
+    """On pod 0 of a job whose folders are all stored, takes the output lock for the export pod that pushes them."""
+    ours = lock.for_attempt(work, final.provenance, work.placement.gang)
+    if found.lock and found.lock.provenance.is_same_run(final.provenance):
+        ours.preflight = found.lock.preflight
+        ours.logs_intents = found.lock.logs_intents
+    lock.acquire(output, ours, found)
+    return Export.of(SMALL_EXPORT)
 
 
 def poll_handover(work: WorkDir, output: Output) -> Export | None:

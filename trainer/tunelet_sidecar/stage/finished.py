@@ -10,7 +10,7 @@ from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.output import format_folders, lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.scores import final_scores, has_other_graders
-from tunelet_sidecar.sidecar.handover import hand_over, uses_export_pod
+from tunelet_sidecar.sidecar.handover import hand_over, hand_over_pushes, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
 from tunelet_sidecar.stage import ownership
@@ -66,6 +66,8 @@ def complete_result(
         export = _add_formats(work, output, inputs, final, found)
     else:
         check_model_of_result(work, output, final)
+        if work.job.spec.output.publish:
+            export = hand_over_pushes(work, output, final, found)
     for notice in final_notices(output, work.job.spec, final_scores(output, final)):
         log.warning("%s", notice)
     log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))

@@ -22,6 +22,7 @@ from tunelet_pod.workdir import Staged, WorkDir, write
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.scores import awaits_scores
+from tunelet_sidecar.push.destinations import check_destinations
 from tunelet_sidecar.stage import coordination, finished, ownership
 from tunelet_sidecar.stage.footprint import Footprint
 from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
@@ -44,6 +45,7 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     if work.placement.shared_host:  # Before the output's folder is made.
         _check_gpus(work)
     _await_credentials(output)
+    publish_notices = check_destinations(spec, work.placement) if is_leader else []
 
     found = lock.read_state(output)
     if found.newest is None:  # A restart leaves this to torchrun, which imports torch anyway.
@@ -77,7 +79,7 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
         resume_notices = [*resume_notices, early_stop]
     staged.needs_scores = awaits_scores(output, spec)
     work.mark_staged(staged)
-    return _first_report(work, output, staged, notices, resume_notices)
+    return _first_report(work, output, staged, [*publish_notices, *notices], resume_notices)
 
 
 def _check_gpus(work: WorkDir) -> None:

@@ -1,0 +1,1 @@
+"""Pushes stored folders to the registries and Hub repositories of `output.publish`."""
