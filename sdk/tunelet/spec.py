@@ -188,10 +188,20 @@ class Parallel(TypedDict, total=False):
     expertsOnCpu: bool | None
 
 
+OutputPublish = TypedDict("OutputPublish", {
+    "uri": str | None,
+    "from": Literal["final", "merged", "gguf"] | None,
+    "secretName": str | None,
+    "baseImage": str | None,
+    "plainHttp": bool | None,
+}, total=False)
+
+
 class Output(TypedDict, total=False):
     uri: str | None
     merged: bool | None
     overwrite: bool | None
+    publish: list[OutputPublish] | None
 
 
 class Storage(TypedDict, total=False):

@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from tunelet_data.scoring.answers import decode_answer
-from tunelet_data.scoring.grading import grade
-from tunelet_data.scoring.results import compare, write_predictions
-from tunelet_data.scoring.rows import ScoringRow, read_rows
-
 from tunelet_api import identity
 from tunelet_api.scores import encode_scores, settings_digest
 from tunelet_api.stored import PREDICTIONS, SCORED_WITH, SCORES_FILE, Baseline, ScoredWith
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
+from tunelet_data.scoring.answers import decode_answer
+from tunelet_data.scoring.grading import grade
+from tunelet_data.scoring.results import compare, write_predictions
+from tunelet_data.scoring.rows import ScoringRow, read_rows
 from tunelet_data.token_store import Examples
 from tunelet_model.stop_tokens import base_stop_tokens
 from tunelet_pod import heartbeat
