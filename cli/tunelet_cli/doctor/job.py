@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from tunelet.job import Object
 from tunelet_api.defaults import JobDefaults, with_defaults
 from tunelet_api.reasons import JobError
 from tunelet_api.schema import explain
 from tunelet_api.spec import FineTuneJob, Spec
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.manifest import cluster_violations
 from tunelet_cli.secret_keys import keys_for
@@ -61,6 +61,9 @@ def secret_uses(spec: Spec) -> Iterator[SecretUse]:
     token = spec.model.token_secret
     if token:
         yield SecretUse("model.tokenSecret", token.name, (token.key,), keys_are_required=True)
+    for publish in spec.output.publish or ():
+        if publish.secret_name:
+            yield SecretUse("output.publish", publish.secret_name, (publish.secret_key,), keys_are_required=True)
 
 
 def check_secret(use: SecretUse, secret: Object | None, namespace: str) -> Finding:
