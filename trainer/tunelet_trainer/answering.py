@@ -21,6 +21,8 @@ from tunelet_trainer.parallel.out_of_memory import AllRanksOutOfMemoryError
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.step import TrainStep
 
+_CACHED_PER_TRAINED_TOKEN = 64
+
 
 class DistributedDecoder(Decoder):
     """Gives each rank a batch at a time. Where a forward pass has collectives, the ranks decode token by token."""
@@ -33,6 +35,8 @@ class DistributedDecoder(Decoder):
         self._world = world
         self._is_in_lockstep = world.size > 1 and spec.parallel.divides_weights
         self._cache_tokens = CACHE_TOKENS[world.device.type]
+        if spec.training.micro_batch_tokens:  # It is what a user lowers to save memory.
+            self._cache_tokens = min(self._cache_tokens, _CACHED_PER_TRAINED_TOKEN * spec.training.micro_batch_tokens)
 
     @property
     def device(self) -> torch.device:
