@@ -291,7 +291,7 @@ def evaluate(
     from tunelet_cli.results import fetch
 
     with fetch.explain_unreachable_store():
-        result = fetch.find(source, Cluster(namespace, context, kubeconfig), merged, step, endpoint)
+        result = fetch.find(source, Client(namespace, context, kubeconfig), merged, step, endpoint)
         from tunelet_cli.results import evaluate
 
         options = evaluate.Options(

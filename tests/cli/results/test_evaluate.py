@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.kit import gang, results
 from tests.kit.local import tunelet, write_job
 from tests.kit.parts import CHECKOUT
-from tunelet_cli.cluster.kubectl import Cluster
+from tunelet import Client
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.evaluate import Options, evaluate
 from tunelet_cli.results.fetch import find
@@ -66,7 +66,7 @@ def data(answers, tmp_path):
 
 def run(source, data, merged=False, **options):
     options.setdefault("columns", ["prompt=q", "completion=a"])
-    evaluate(find(str(source), Cluster(), merged, None, None), [str(data)], None, Options(**options))
+    evaluate(find(str(source), Client(), merged, None, None), [str(data)], None, Options(**options))
 
 
 def predicted(path):
@@ -102,7 +102,7 @@ def test_a_whole_model_is_compared_with_its_base_by_another_manifests_graders(ou
 def test_it_scores_an_output_of_the_first_release(data, tmp_path, monkeypatch):
     release = shutil.copytree(CHECKOUT / "tests/end_to_end/release-0.1.0", tmp_path / "release")
     monkeypatch.chdir(release / "finished")
-    result = find("./out", Cluster(), False, None, None)
+    result = find("./out", Client(), False, None, None)
     options = Options(columns=["prompt=q", "completion=a"], max_new_tokens=6, predictions=tmp_path / "predictions")
     evaluate(result, [str(data)], str(release / "llama"), options)
 
