@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.kit import gang, preferences, reference, results, scoring
 from tests.kit.forked import run_job
@@ -74,6 +75,8 @@ def test_the_scores_are_those_of_the_base_and_of_the_best_step(name, family, met
     assert [line["step"] for line in results.metrics(final)] == list(range(1, 25))
     results.assert_complete(final)
     assert not (tmp_path / "out/scores").exists()
+    exact = scoring.scores(final)["exact"]
+    assert f"| exact    | {exact['base']:.3f} | {exact['tuned']:.3f} |" in (final / "README.md").read_text()
 
 
 def test_a_failed_gate_releases_nothing_and_an_edit_judges_again_without_training(job, tiny_model, tmp_path):
@@ -112,10 +115,15 @@ def test_a_failed_gate_releases_nothing_and_an_edit_judges_again_without_trainin
 
 def test_an_export_pod_judges_the_gate(job, tmp_path):
     def gated(at_most):
-        return job(evaluation={"gate": [{"metric": "evalLoss", "atMost": at_most}]}, exportPod={"when": "always"})
+        evaluation = {"gate": [{"metric": "evalLoss", "atMost": at_most}], "keepBest": True}
+        training = TRAINING | {"reportTo": ["tensorboard"]}
+        return job(evaluation=evaluation, training=training, exportPod={"when": "always"})
 
     assert "error: GateFailed" in run_job(gated(0), code=1).log
     assert not (tmp_path / "out/final").exists()
+    board = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
+    for metric, score in scoring.scores(tmp_path / "out/rejected").items():
+        assert board.Scalars(f"scores/{metric}/tuned")[-1].value == pytest.approx(score["tuned"])
     assert run_job(gated(100)).last_step == 0
     assert scoring.scores(tmp_path / "out/final").keys() == {"exact", "evalLoss"}
 

@@ -232,7 +232,7 @@ def test_mlflow_has_one_run_with_each_step_once_over_all_attempts(attempt, mlflo
 
 def test_the_scores_follow_the_last_step_and_erase_none_of_it(attempt, mlflow, tmp_path, caplog):
     work, output = attempt("first", "tensorboard", "mlflow", "wandb")
-    append(work, line(1), line(2))
+    append(work, line(99), line(100))
     publish(work, {"exact": Score(base=0.25, tuned=0.75, low=0.125, high=1), "evalLoss": Score(tuned=2)})
     for _ in range(2):  # The sidecar restarts.
         Tracking(work, output).close()
@@ -240,10 +240,10 @@ def test_the_scores_follow_the_last_step_and_erase_none_of_it(attempt, mlflow, t
     expected = {"scores/exact/base": 0.25, "scores/exact/tuned": 0.75, "scores/exact/low": 0.125}
     expected |= {"scores/exact/high": 1, "scores/evalLoss/tuned": 2}
     shown = board(tmp_path / "out/tensorboard")
-    assert shown["loss"] == [(1, 1.0), (2, 1.0)]
+    assert shown["loss"] == [(99, 1.0), (100, 1.0)]
     for name, value in expected.items():
-        assert shown[name][-1] == (2, value)
-        assert history(mlflow, runs(mlflow)[0], name) == [(2, value)]
+        assert shown[name][-1] == (100, value)
+        assert history(mlflow, runs(mlflow)[0], name) == [(100, value)]
     summary = {}
     for record in wandb_records(min(work.placement.work_dir.rglob("*.wandb"))):
         summary |= plain(record.summary.update)

@@ -7,7 +7,8 @@ import json
 import textwrap
 from collections.abc import Sequence
 
-from tunelet_api.scores import Scores
+from tunelet_api.gate import regression_notice
+from tunelet_api.scores import EVAL_LOSS, Scores
 from tunelet_api.spec import FineTuneJob, Spec
 from tunelet_api.stored import StepMetrics
 from tunelet_data.scoring.results import score_table
@@ -75,11 +76,15 @@ def _preferences_section(spec: Spec, history: Sequence[StepMetrics], step: int) 
 
 def _scores_section(spec: Spec, scores: Scores) -> str:
     lines = ["## Scores\n", *score_table(scores), ""]
+    regression = regression_notice(scores)
+    if regression:
+        lines.append(f"**{regression}.**\n")
     if any(score.low is not None for score in scores.values()):
         rows = "`data.test`" if spec.data.test else "the validation data"
         lines.append(f"Graders scored greedy answers to {rows}, which `final/predictions.jsonl` lists.")
     base = "the base model with `lora.initFrom`" if spec.lora.init_from else "the base model"
-    lines.append(f"The comparison is with {base}. Higher is better, except for `evalLoss`.\n")
+    direction = "Lower is better for `evalLoss`." if EVAL_LOSS in scores else "Higher is better."
+    lines.append(f"The comparison is with {base}. {direction}\n")
     return "\n".join(lines)
 
 

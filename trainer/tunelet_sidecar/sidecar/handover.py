@@ -5,13 +5,25 @@ Pod 0 decides, once the last checkpoint is stored, and writes that into the outp
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Export
-from tunelet_api.stored import CHECKPOINTS, CLAIM, SMALL_EXPORT, Claim, Manifest, step_folder
+from tunelet_api.scores import Scores
+from tunelet_api.stored import (
+    CHECKPOINTS,
+    CLAIM,
+    METRICS,
+    SMALL_EXPORT,
+    Claim,
+    Manifest,
+    best_of,
+    parse_metrics,
+    step_folder,
+)
 from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.export.sizing import export_size, needs_export_pod
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.scores import awaits_scores
+from tunelet_sidecar.sidecar.verdict import gather_scores
 
 
 def uses_export_pod(work: WorkDir, staged: Staged) -> bool:
@@ -42,6 +54,18 @@ def hand_over_pushes(work: WorkDir, output: Output, final: Manifest, found: lock
         ours.logs_intents = found.lock.logs_intents
     lock.acquire(output, ours, found)
     return Export.of(SMALL_EXPORT)
+
+
+def scores_at_handover(work: WorkDir, output: Output) -> Scores:
+    """On pod 0, returns the scores that the export pod will judge. Only the sidecar has the trackers' settings."""
+    spec = work.job.spec
+    last_step = work.last_step()
+    stored = output.store.read(f"{step_folder(CHECKPOINTS, last_step)}/{METRICS}")
+    if stored is None:  # The export pod reports that damage.
+        return {}
+    best = best_of(parse_metrics(stored.content)) if spec.evaluation.keep_best else None
+    step = best.step if best else last_step
+    return gather_scores(output, spec, stored.content, step, last_step, work.scratch / "handover")
 
 
 def poll_handover(work: WorkDir, output: Output) -> Export | None:

@@ -22,7 +22,7 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.output import lock
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.prune import kept_steps
-from tunelet_sidecar.sidecar.handover import poll_handover, uses_export_pod
+from tunelet_sidecar.sidecar.handover import poll_handover, scores_at_handover, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.range_server import fetch_best_checkpoint, serve_ranges
 from tunelet_sidecar.sidecar.reporter import StorageReporter
@@ -228,6 +228,8 @@ class Sidecar:
 
     def _hand_over(self) -> None:
         export = poll_handover(self._work, self._output)
+        if export and self._publisher and self._work.job.spec.training.report_to:
+            self._reporter.set_scores(scores_at_handover(self._work, self._output))
         if export:
             self._reporter.update(export=export, checkpoint=self._output.checkpoint(self._work.last_step()))
 

@@ -297,7 +297,8 @@ class Publisher:
         (source / PLOT).write_text(loss_plot(history), encoding="utf-8")
         trained_on = read(source / TRAINED_ON, TrainedOn)
         dtype = trained_on.dtype if trained_on else None
-        card = model_card(job, self._staged, step, output_format, dtype, history)
+        scores = self._scores if name == FINAL or output_format else None  # An export may be of another step.
+        card = model_card(job, self._staged, step, output_format, dtype, history, scores)
         (source / "README.md").write_text(card, encoding="utf-8")
         YAML().dump(job.for_record(), source / JOB_FILE)
         self.task = Task(step, name, source, is_upload=True)

@@ -124,8 +124,7 @@ class Follower:
         values: dict[str, float] = {}
         for metric, score in scores.items():
             values |= {f"scores/{metric}/{part}": value for part, value in score.plain().items()}
-        last_step = parse_metrics(self._metrics_file().read_bytes())[-1].step
-        tracker.send_scores(Point(last_step, time.time(), values))
+        tracker.send_scores(Point(self._work.last_step(), time.time(), values))
         self._sent_scores = scores
 
     def _send_new_lines(self, tracker: Tracker) -> None:
