@@ -55,6 +55,8 @@ def python(code, **settings):
     [
         ({"type": "exact"}, "Yes", ["Yes", " Yes\n", "<think>No</think>Yes"], ["yes", "Yes.", "", "<think>Yes"]),
         ({"type": "exact"}, "<think>Hm</think>Yes", ["Yes"], ["Hm"]),
+        ({"type": "exact"}, "cafe\u0301", ["café"], ["cafe"]),
+        ({"type": "json"}, '{"e\u0301": "e\u0301"}', ['{"é": "é"}'], ['{"é": "e"}']),
         ({"type": "exact", "ignoreCase": True}, "Straße", ["STRASSE"], ["Street"]),
         (
             {"type": "number"},

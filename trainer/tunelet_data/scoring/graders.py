@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -53,12 +54,20 @@ def _tools_like(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
     return tools
 
 
+def _normalized(text: str, grader: Grader) -> str:
+    """Returns a text as it is compared. Some tokenizers compose accents, so their models can write no other form."""
+    composed = unicodedata.normalize("NFC", text.strip())
+    return composed.casefold() if grader.ignore_case else composed
+
+
 def _canonical(value: Any) -> Any:
     """Returns a JSON value in a form where 1 equals 1.0, but not true."""
     if isinstance(value, dict):
-        return {key: _canonical(item) for key, item in value.items()}
+        return {_canonical(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_canonical(item) for item in value]
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
     return (bool, value) if isinstance(value, bool) else value
 
 
@@ -69,12 +78,9 @@ def _same_calls(first: Sequence[ToolCall], second: Sequence[ToolCall]) -> bool:
 
 
 def _exact(grader: Grader) -> Check:
-    def normalized(text: str) -> str:
-        return text.strip().casefold() if grader.ignore_case else text.strip()
-
     def check(row: ScoringRow, answer: str) -> bool:
         parsed = parse_answer(row, answer)
-        has_content = normalized(parsed.content) == normalized(row.reference)
+        has_content = _normalized(parsed.content, grader) == _normalized(row.reference, grader)
         return has_content and _same_calls(parsed.tool_calls, row.reference_calls)
 
     return check
@@ -155,14 +161,12 @@ def _regex(grader: Grader) -> Check:
 
     def extracted(text: str) -> str | None:
         found = [match["answer"] for match in pattern.finditer(text) if match["answer"] is not None]
-        if not found:
-            return None
-        return found[-1].strip().casefold() if grader.ignore_case else found[-1].strip()
+        return _normalized(found[-1], grader) if found else None
 
     def extracts_reference(row: ScoringRow, answer: str) -> bool:
         expected = extracted(row.reference)
         if expected is None:  # The data holds only the short answer.
-            expected = row.reference.strip().casefold() if grader.ignore_case else row.reference.strip()
+            expected = _normalized(row.reference, grader)
         return extracted(parse_answer(row, answer).content) == expected
 
     return extracts_reference if "answer" in pattern.groupindex else matches
