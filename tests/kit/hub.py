@@ -1,4 +1,7 @@
-"""A mock of the Hugging Face Hub, for the requests of a commit over Git LFS. It follows huggingface_hub's source."""
+"""A mock of the Hugging Face Hub, for the requests of a commit. It follows huggingface_hub's source.
+
+Large files come over Git LFS or over Xet, of which it takes only chunks that are not compressed.
+"""
 
 import base64
 import hashlib
@@ -6,6 +9,8 @@ import json
 import math
 import re
 import secrets
+import struct
+import time
 from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import urlsplit
@@ -55,6 +60,33 @@ def _error(status, message):
     return status, {"X-Error-Message": message}, json.dumps({"error": message}).encode()
 
 
+def _chunks(xorb):
+    """Splits a block of Xet's chunks, each of which has 8 bytes before it."""
+    chunks = []
+    start = 0
+    while start < len(xorb):
+        assert xorb[start + 4] == 0, "the chunk is compressed"
+        end = start + 8 + int.from_bytes(xorb[start + 1 : start + 4], "little")
+        chunks.append(xorb[start + 8 : end])
+        start = end
+    return chunks
+
+
+def _assembled(shard, xorbs):
+    """Yields the files that a Xet shard describes, as ranges of chunks. Its records have 48 bytes."""
+    records = struct.iter_unpack("<4Q4I", shard[48:])
+    for *file_hash, flags, count, _, _ in records:
+        if file_hash == [2**64 - 1] * 4:
+            return
+        chunks = []
+        for _ in range(count):
+            *xorb_hash, _, _, first, end = next(records)
+            chunks += xorbs["".join(f"{word:016x}" for word in xorb_hash)][first:end]
+        for _ in range(count * (flags >> 31) + (flags >> 30 & 1)):  # Checksums.
+            next(records)
+        yield b"".join(chunks)
+
+
 class MockHub(Server):
     """`token` may write to the repositories of the owner `me`, and `read_token` only read them.
 
@@ -69,6 +101,7 @@ class MockHub(Server):
         self.repos = {}
         self._objects = {}
         self._parts = {}
+        self._xorbs = {}
         self.environment = {"HF_ENDPOINT": self.endpoint, "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": self.token}
         self.aim_client = partial(aim_client, self.endpoint)
 
@@ -80,6 +113,8 @@ class MockHub(Server):
         path = urlsplit(request.path).path
         if path.startswith("/lfs/"):
             return self._store(request, *path.split("/")[2:])
+        if re.match("/v[0-9]/", path):
+            return self._store_by_xet(request, path)
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if token not in (self.token, self.read_token):
             return _error(401, "Invalid credentials in Authorization header")
@@ -109,6 +144,8 @@ class MockHub(Server):
             return _json({"id": name, "sha": repo.sha, "private": repo.private, "siblings": siblings})
         if rest.startswith(f"/resolve/{repo.sha}/"):
             return 200, {}, repo.files[rest.split("/", 3)[3]]
+        if rest == "/xet-write-token/main":
+            return _json({"casUrl": self.endpoint, "accessToken": "xet", "exp": int(time.time()) + 999})
         if rest == "/preupload/main":
             files = json.loads(request.body)["files"]
             modes = {file["path"]: "lfs" if file["path"].endswith(".safetensors") else "regular" for file in files}
@@ -151,3 +188,12 @@ class MockHub(Server):
             return _error(400, "The content does not match its oid")
         self._objects[oid] = content
         return 200, {}, b""
+
+    def _store_by_xet(self, request, path):
+        if path.startswith("/v1/xorbs/"):
+            self._xorbs[path.rpartition("/")[2]] = _chunks(request.body)
+            return _json({"was_inserted": True})
+        if path == "/v1/shards":
+            self._objects |= {hashlib.sha256(file).hexdigest(): file for file in _assembled(request.body, self._xorbs)}
+            return _json({"result": 1})
+        return 404, {}, b""

@@ -2,9 +2,11 @@
 
 import io
 import logging
+import os
 import time
 
 import pytest
+from huggingface_hub import constants
 
 from tests.kit.hub import MockHub, Repo
 from tests.kit.registry import files_in
@@ -46,6 +48,22 @@ def test_a_new_repository_is_private_and_gets_the_same_bytes_in_one_commit_once(
     assert hub.writes() == writes
 
 
+def test_the_same_bytes_arrive_over_xet_which_is_the_default(hub, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    folder = stored()
+    hub.intercept = lambda request: (403, {}, b"") if "/v1/xorbs/" in request.path else None
+    with pytest.raises(JobError) as refusal:
+        pushed(folder)
+    assert refusal.value.reason == Reason.PUBLISH_DENIED
+
+    hub.intercept = lambda _request: None
+    pushed(folder)
+    assert not any("/lfs/" in request.path for request in hub.requests)
+    assert hub.repos["me/model"].files == files_in(tmp_path / "out/final") | {".gitattributes": b""}
+
+
 def test_a_later_push_removes_only_what_an_earlier_one_wrote(hub, stored, tmp_path):
     pushed(stored())
     repo = hub.repos["me/model"]
@@ -54,6 +72,17 @@ def test_a_later_push_removes_only_what_an_earlier_one_wrote(hub, stored, tmp_pa
     pushed(stored("merged", {"small.safetensors": None}))
     assert repo.files == files_in(tmp_path / "out/merged") | {".gitattributes": b"", "LICENSE": b"the user's"}
     assert [request.method for request in hub.writes()] == ["POST"], "the weights were there already"
+
+
+def test_a_file_that_has_changed_in_the_output_is_not_pushed(hub, stored, tmp_path):
+    folder = stored()
+    path = tmp_path / "out/final/small.safetensors"
+    before = path.stat()
+    path.write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(JobError, match="does not match its checksum"):
+        pushed(folder)
+    assert hub.writes() == []
 
 
 def test_a_public_repository_gets_a_notice(hub):

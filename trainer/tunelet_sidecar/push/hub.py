@@ -26,6 +26,7 @@ from tunelet_sidecar.push.folder import StoredFolder
 from tunelet_sidecar.storage.hub import path_of
 
 _QUERY = re.compile(r"\?\S+")
+_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d+)")  # hf_xet names it only in its message.
 
 
 def _drop_queries(record: logging.LogRecord) -> bool:
@@ -104,6 +105,9 @@ class HubTarget:
                 detail = self._redacted(cause.server_message or cause.response.reason_phrase)
                 raise JobError(reason_for(status), f"{self._uri} answered HTTP {status}: {detail}") from None
             reason = Reason.PUBLISH_REFUSED if isinstance(cause, ValueError) else Reason.PUBLISH_UNAVAILABLE
+            xet_status = _XET_STATUS.search(str(cause))
+            if xet_status:
+                reason = reason_for(int(xet_status[1]))
             detail = self._redacted(f"{type(cause).__name__}: {cause}")
             raise JobError(reason, f"Cannot push to {self._uri}: {detail}") from None
 
