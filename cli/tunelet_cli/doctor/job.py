@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from tunelet.job import Object
 from tunelet_api.defaults import JobDefaults, with_defaults
 from tunelet_api.reasons import JobError
 from tunelet_api.schema import explain
 from tunelet_api.spec import FineTuneJob, Spec
-from tunelet_cli.cluster.kubectl import Object
 from tunelet_cli.doctor.finding import Finding, Level
 from tunelet_cli.manifest import cluster_violations
 from tunelet_cli.secret_keys import keys_for

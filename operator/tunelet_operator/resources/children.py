@@ -22,7 +22,8 @@ def reference(owner: Object) -> Object:
     return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": metadata["name"], "uid": metadata["uid"]}
 
 
-def _metadata(owner: Object, name: str, attempt: int | None = None) -> Object:
+def child_metadata(owner: Object, name: str, attempt: int | None = None) -> Object:
+    """Returns the metadata of an object that the job owns."""
     return {
         "name": name,
         "namespace": owner["metadata"]["namespace"],
@@ -36,7 +37,7 @@ def service(owner: Object) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": _metadata(owner, names.service_name(owner)),
+        "metadata": child_metadata(owner, names.service_name(owner)),
         "spec": {
             "clusterIP": "None",
             "publishNotReadyAddresses": True,
@@ -63,7 +64,7 @@ def network_policy(owner: Object, config: Config) -> Object:
     if config.egress:
         spec["policyTypes"].append("Egress")
         spec["egress"] = [{"to": [{"podSelector": job_pods}]}, *config.egress]
-    metadata = _metadata(owner, names.service_name(owner))
+    metadata = child_metadata(owner, names.service_name(owner))
     return {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}
 
 
@@ -110,7 +111,7 @@ def result_digest(owner: Object) -> str:
 
 
 def _indexed_job(owner: Object, name: str, attempt: int, digest: str, pods: int, template: Object) -> Object:
-    metadata = _metadata(owner, name, attempt)
+    metadata = child_metadata(owner, name, attempt)
     metadata["labels"] = propagation.labels(owner) | metadata["labels"]
     metadata["annotations"] = propagation.annotations(owner) | {names.DIGEST_ANNOTATION: digest}
     metadata["annotations"][names.RESULT_ANNOTATION] = result_digest(owner)
