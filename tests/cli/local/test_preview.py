@@ -67,3 +67,10 @@ def test_both_answers_of_a_pair_are_shown(tiny_model, tmp_path, capsys):
     assert ["".join(match) for match in shown] == ["chosen", "Hello", "rejected", "What"]
     show(spec, None, as_json=True)
     assert [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()] == ["chosen", "rejected"]
+
+
+def test_the_rows_for_the_graders_are_counted_and_checked(preview, tmp_path, caplog):
+    train = mixes.write_pairs(tmp_path / "train.jsonl", mixes.pairs("tickets", 3))
+    test = mixes.write_pairs(tmp_path / "test.jsonl", mixes.pairs("tickets", 2))
+    assert "2 rows of data.test are scored by exact" in preview({"train": [train], "test": [test]})
+    assert "2 of 2 test rows are in the training data too" in caplog.text
