@@ -29,6 +29,8 @@ def explanation(status: Status) -> str:
 def summary(status: Status) -> str:
     """Returns the status in one line."""
     progress = status.progress
+    if status.holds("Running") and progress and progress.scoring_percent is not None:
+        return f"Scoring: {progress.scoring_percent}% of the answers, at step {progress.step:,}"
     if status.phase == Phase.TRAINING and progress and progress.loss is not None:
         left = f", about {status.eta} left" if status.eta else ""
         return f"Training: step {progress.step:,} of {progress.total_steps:,}{left}, loss {progress.loss:g}"

@@ -24,8 +24,9 @@ from devcluster.installation import NAMESPACE, STORAGE
 from devcluster.target import KUBECONFIG, tunelet_on_a_cluster
 from tests.cluster.job import Job
 from tests.cluster.slow_job import CONFIG_MAP, slow_job
-from tests.kit import tiny
+from tests.kit import banking77, tiny
 from tests.kit.parts import need
+from tunelet import Client
 
 THREADS = 3
 BACKGROUND_RUN = pytest.StashKey[Future]()
@@ -69,6 +70,11 @@ def client(cluster):
 
 
 @pytest.fixture(scope="session")
+def sdk(client):
+    return Client(NAMESPACE, kubeconfig=client.environment["KUBECONFIG"])
+
+
+@pytest.fixture(scope="session")
 def inputs(cluster, tiny_model, tiny_data):
     """The sections of a job that trains the tiny model."""
     return {
@@ -82,6 +88,11 @@ def inputs(cluster, tiny_model, tiny_data):
 @pytest.fixture(scope="session")
 def mixtral(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("mixtral"), "mixtral")
+
+
+@pytest.fixture(scope="session")
+def banking_task(tmp_path_factory):
+    return banking77.save_task(tmp_path_factory.mktemp("banking77"))
 
 
 @pytest.fixture(scope="session")

@@ -108,9 +108,10 @@ def upgraded_chart(folder):
 
 @pytest.mark.exclusive
 def test_a_killed_worker_an_upgrade_and_a_suspension_with_a_resize_leave_no_retry_in_use(
-    cluster, client, start, undisturbed, tmp_path
+    cluster, client, sdk, start, undisturbed, tmp_path
 ):
     job = start(**slow_job(slow_attempts=2) | FREQUENT_CHECKPOINTS)
+    followed = ThreadPoolExecutor().submit(job.tunelet, "logs", "--follow", timeout=600)
     job.await_checkpoint()
     client.kubectl("exec", job.pod(1), "--", "python", "-c", KILL_WORKER)
     assert "Rank 1 was killed by SIGKILL" in job.await_reason("Running", "Crashed", 30)["message"]
@@ -122,8 +123,8 @@ def test_a_killed_worker_an_upgrade_and_a_suspension_with_a_resize_leave_no_retr
     try:
         job.await_training(attempt=1)
         assert [job.pod(0), job.pod(1)] == pods
-        job.edit(run={"suspend": True})
-        client.kubectl("wait", "--for=condition=Suspended", f"ftj/{job.name}", "--timeout=2m")
+        sdk.suspend(job.name, timeout=120)
+        assert job.condition("Suspended")["status"] == "True"
         assert not [pod for pod in job.children() if pod["status"]["phase"] not in ("Failed", "Succeeded")]
         step = job.await_status(last_step_is_stored, "a checkpoint of the last step", 30)["checkpoint"]["step"]
         saved_log = job.tunelet("logs").stdout
@@ -132,7 +133,8 @@ def test_a_killed_worker_an_upgrade_and_a_suspension_with_a_resize_leave_no_retr
         assert "upgraded" in client.kubectl("explain", "ftj.spec.run")
         client.run("kubectl", "create", "--namespace=default", "--filename=-", stdin=json.dumps(manifest("unserved")))
 
-        job.edit(run={"suspend": False}, parallel={"nodes": 1})
+        sdk.edit(job.name, parallel={"nodes": 1})
+        sdk.resume(job.name)
         status = job.finish()
         assert "status" not in client.get("ftj", "unserved", "--namespace=default")
     finally:
@@ -143,6 +145,9 @@ def test_a_killed_worker_an_upgrade_and_a_suspension_with_a_resize_leave_no_retr
     assert status["resumedFromStep"] == step
     assert status["retries"] == 0, "the checkpoint has advanced since the crash"
     assert step < STEPS
+    lines = followed.result().stdout.splitlines()
+    assert set(saved_log.splitlines()) | set(job.tunelet("logs").stdout.splitlines()) <= set(lines)
+    assert sum("Published" in line and "/final" in line for line in lines) == 1
     assert job.condition("Suspended")["status"] == "False"
     completions = [batch_job["spec"]["completions"] for batch_job in job.children("jobs")]
     assert completions == [2, 1], "the crashed Job is kept, for its log"

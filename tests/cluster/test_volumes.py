@@ -6,10 +6,12 @@ import tarfile
 import uuid
 from base64 import b64decode
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
-from tests.kit import gang, results
+from devcluster.installation import NAMESPACE
+from tests.kit import gang, local, results
 
 pytestmark = pytest.mark.cluster
 
@@ -57,6 +59,10 @@ def new_claim(client):
         client.kubectl("delete", "pod,pvc,pv", name, f"{name}-view", "--ignore-not-found", "--wait=false")
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.mark.background
 def test_a_claim_stores_the_cache_and_the_output_and_then_the_next_jobs_inputs(
     cluster, start, tiny_model, tiny_data, tmp_path
@@ -76,6 +82,15 @@ def test_a_claim_stores_the_cache_and_the_output_and_then_the_next_jobs_inputs(
         for folder in ("final", "merged", "checkpoints/step-00000005"):
             results.assert_complete(tmp_path / "out" / folder)
         results.assert_same_adapter(results.tensors(tmp_path / "out/final"), results.tensors(expected))
+        first.tunelet("pull", tmp_path / "by-name")
+        pull = partial(local.tunelet, "pull", "-n", NAMESPACE, env=cluster.client.environment)
+        pull(f"pvc://{name}/out/merged", tmp_path / "by-uri")
+        for pulled, folder in (("by-name", "final"), ("by-uri", "merged")):
+            assert contents(tmp_path / pulled) == contents(tmp_path / "out" / folder)
+        assert "the steps beside it are: 5" in first.tunelet("pull", tmp_path / "none", "--step=2", code=1).stderr
+        assert '"absent" not found' in pull("pvc://absent/out", tmp_path / "none", code=1).stderr
+        readers = cluster.client.get("pods", "--selector=app.kubernetes.io/name=tunelet-pull")["items"]
+        assert all("deletionTimestamp" in pod["metadata"] for pod in readers)
         (cached,) = tmp_path.glob("cache/*/model.safetensors")
         assert cached.read_bytes() == (tiny_model / "model.safetensors").read_bytes()
 

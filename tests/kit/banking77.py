@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from peft import PeftModel
+from transformers import AutoTokenizer, LlamaForCausalLM
 
-from tests.kit import tiny
+from tests.kit import programs, tiny
 from tests.kit.parts import real_data
 
 INTENTS = ("card_arrival", "exchange_rate", "change_pin", "terminate_account")
@@ -55,7 +57,7 @@ def save_task(folder):
     return Task(folder / "model", folder / "train.jsonl", folder / "test.jsonl")
 
 
-def exact_match(model, tokenizer, test_file):
+def _exact_match(model, tokenizer, test_file):
     """Returns the share of rows whose greedy answer is their label, generating for one row at a time."""
     rows = [json.loads(line) for line in test_file.read_text().splitlines()]
     stops = tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"])
@@ -67,3 +69,15 @@ def exact_match(model, tokenizer, test_file):
         answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
         correct += answer.strip() == row["completion"]
     return correct / len(rows)
+
+
+def _scores(task, final):
+    tokenizer = AutoTokenizer.from_pretrained(final)
+    model = LlamaForCausalLM.from_pretrained(task.model)
+    base = _exact_match(model, tokenizer, task.test)
+    return [base, _exact_match(PeftModel.from_pretrained(model, final), tokenizer, task.test)]
+
+
+def scores(task, final):
+    """Returns the base's score and the result's. It takes a process, as loading a model is not thread-safe."""
+    return programs.call("reference", False, _scores, task, final)

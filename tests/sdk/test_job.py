@@ -1,6 +1,7 @@
 """Building a job in Python."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -36,12 +37,13 @@ def test_the_client_imports_no_heavy_library_even_to_connect():
 
 
 @pytest.mark.slow
-def test_a_type_checker_finds_a_misspelt_field_and_a_wrong_value(tmp_path):
+def test_a_type_checker_passes_the_manual_and_finds_a_misspelt_field_and_a_wrong_value(tmp_path):
     lines = [
         "from tunelet import FineTuneJob",
         'FineTuneJob("right", lora={"rank": 8}, method="lora")',
         'FineTuneJob("misspelt", lora={"r": 8})',
         'FineTuneJob("wrong", method="qlora")',
+        *re.findall(r"^```python\n(.*?)^```", (CHECKOUT / "docs/python.md").read_text(), re.MULTILINE | re.DOTALL),
     ]
     (tmp_path / "script.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "script.py"]

@@ -42,6 +42,8 @@ def curve(losses: list[float]) -> list[str]:
 def _steps(progress: Progress, eta: str | None) -> str:
     if progress.reference_percent is not None:
         return f"before step 1, the reference's log-probabilities are {progress.reference_percent}% computed"
+    if progress.scoring_percent is not None:
+        return f"at step {progress.step:,}, the answers are {progress.scoring_percent}% scored"
     left = f", about {eta} left" if eta else ""
     return f"step {progress.step:,} of {progress.total_steps:,} ({progress.percent}%){left}"
 
@@ -105,6 +107,8 @@ def _entries(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]
         yield from _progress_entries(status.progress, status.eta)
     if status.scores:
         yield "Scores", "\n".join(_score(metric, score) for metric, score in status.scores.items())
+    if status.published:
+        yield "Published", "\n".join(f"{pushed.uri}  {pushed.digest}" for pushed in status.published)
     if status.export and status.phase != Phase.SUCCEEDED:
         needs = f"{decimal(status.export.memory_bytes)} of memory and {decimal(status.export.disk_bytes)} of disk"
         yield "Export", f"{_task(status.export)}\nIts pod has no GPUs, and needs {needs}."

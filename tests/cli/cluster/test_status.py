@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from rich.console import Console
 
 from tests.kit.fake_cluster import START, FakeCluster, pod
-from tunelet_api.report import Progress, Report, loss_curve
+from tunelet_api.report import Progress, Published, Report, loss_curve
+from tunelet_api.scores import Score
 from tunelet_api.stored import StepMetrics
 from tunelet_cli.cluster.status import curve, view
 
@@ -58,3 +59,14 @@ def test_a_preference_job_shows_its_reference_pass_and_then_its_rewards():
     assert "accuracy 75.0%, margin 0.5" in printed
     assert "reward accuracy 62.5%" in printed
     assert "computed" not in printed
+
+
+def test_the_scores_and_what_is_published_are_shown():
+    cluster = FakeCluster(run={"backoffLimit": 3})
+    scores = {"exact": Score(base=0.125, tuned=0.85, low=0.65, high=0.8), "evalRewardAccuracy": Score(tuned=0.7)}
+    published = [Published(uri="oci://registry/intents:1", digest="sha256:abc")]
+    cluster.step(pod(0), pod(1), report=Report(scores=scores, published=published))
+    printed = shown(cluster.owner)
+    assert "exact 0.85; the base has 0.125; the difference is +0.65 to +0.8 (95% CI)" in printed
+    assert "evalRewardAccuracy 0.7" in printed
+    assert "oci://registry/intents:1  sha256:abc" in printed
