@@ -52,7 +52,11 @@ def install(requirement, environment):
 
 def installed_files(packages):
     """Returns the contents of Tunelet's packages, and its commands."""
-    paths = [*packages.glob("tunelet_*/**/*"), *packages.glob("tunelet-*.dist-info/entry_points.txt")]
+    paths = [
+        *packages.glob("tunelet/**/*"),
+        *packages.glob("tunelet_*/**/*"),
+        *packages.glob("tunelet-*.dist-info/entry_points.txt"),
+    ]
     files = [path for path in paths if path.is_file() and path.suffix != ".pyc"]
     return {path.relative_to(packages): path.read_bytes() for path in files}
 
@@ -68,6 +72,7 @@ def test_the_wheel_runs_outside_the_checkout_and_git_installs_the_same(repositor
     final = call(tmp_path / "wheel/bin/tunelet", "run", job, cwd=tmp_path).strip()
 
     results.load_strictly(tiny_model, Path(final))
+    assert (from_wheel / "tunelet/py.typed").exists()
     assert installed_files(from_git) == installed_files(from_wheel)
     for environment in ("wheel", "git"):
         assert "valid" in call(tmp_path / environment / "bin/kubectl-tunelet", "validate", job, cwd=tmp_path)
