@@ -33,7 +33,7 @@ test-crashes: .venv/ready
 	TUNELET_FAULTS=300 $(BIN)/pytest -rP --show-capture=stdout tests/training/test_crashes.py
 
 test-families: .venv/ready
-	TUNELET_FAMILIES=all $(PARALLEL) tests/training/test_families.py
+	TUNELET_FAMILIES=all $(PARALLEL) tests/training/test_families.py tests/sidecar/export/gguf
 
 test-options: .venv/ready
 	TUNELET_OPTIONS=pairs $(PARALLEL) tests/end_to_end/test_options.py

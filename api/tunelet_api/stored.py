@@ -36,6 +36,9 @@ FINAL: Final = "final"
 SCORES: Final = "scores"
 REJECTED: Final = "rejected"
 MERGED: Final = "merged"
+GGUF: Final = "gguf"
+GGUF_MODEL: Final = "model.gguf"
+MODELFILE: Final = "Modelfile"
 STACKS: Final = "stacks"
 TENSORBOARD: Final = "tensorboard"
 
@@ -141,6 +144,8 @@ class Manifest(Record):
     step: int
     files: Files
     provenance: Provenance
+    options: dict[str, Any] | None = None
+    """The settings of an output format that the folder was converted with, such as GGUF's quantization."""
 
 
 class TrainedOn(Record):
@@ -196,6 +201,8 @@ class ModelSize(Record):
     """The whole model in the dtype of training."""
     largest_layer_bytes: int = 0
     """Of that, the largest decoder layer or embedding."""
+    parameters: int | None = None
+    """Of the base model. Not every output of format 1 has this field."""
 
 
 class Preflight(Record):

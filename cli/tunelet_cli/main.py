@@ -10,7 +10,7 @@ import traceback
 from contextlib import chdir
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -125,28 +125,29 @@ def run(
 @app.command()
 def convert(
     checkpoint: Annotated[
-        str, typer.Argument(help="A checkpoints/step-N, as a path or a URI; with --merged, or an export.")
+        str, typer.Argument(help="A checkpoints/step-N, as a path or a URI; with --merged or --gguf, or an export.")
     ],
     out: Annotated[str, typer.Argument(help="A new or empty directory.")],
     merged: Annotated[bool, typer.Option("--merged", help="Merge the adapter into its base model.")] = False,
+    gguf: Annotated[Literal["f16", "q8_0"] | None, typer.Option(help="Write GGUF, with this quantization.")] = None,
     model: BaseModelUri = None,
     endpoint: Endpoint = None,
 ) -> None:
-    """Turn a checkpoint into Hugging Face files."""
+    """Turn a checkpoint into Hugging Face files, or into GGUF."""
     refuse_credentials(checkpoint, out, model, endpoint)
     require_trainer_extra()
     from tunelet_pod.environment import set_up_libraries, use_huge_pages
     from tunelet_pod.process import deferring_gc
 
     use_huge_pages()
-    set_up_libraries(bitsandbytes=merged)
+    set_up_libraries(bitsandbytes=merged or gguf is not None)
     from tunelet_cli.results.convert import convert_folder
     from tunelet_sidecar.storage import is_path
 
     if not is_path(out):
         raise UserError(f"{out} must be a directory on this machine")
     with deferring_gc():
-        convert_folder(checkpoint, Path(out), merged, model, endpoint)
+        convert_folder(checkpoint, Path(out), merged, model, endpoint, gguf)
         gc.freeze()  # Otherwise the exit spends a second on collecting the modules.
     print(printable(out))
 
@@ -206,6 +207,7 @@ def pull(
     source: Source,
     out: Annotated[Path | None, typer.Argument(help="A new or empty directory. Default: the source's name.")] = None,
     merged: Merged = False,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Use gguf/ instead of final/.")] = False,
     step: Step = None,
     endpoint: Endpoint = None,
     namespace: Namespace = None,
@@ -219,7 +221,7 @@ def pull(
 
     out = out or Path(Path(source).name)
     with fetch.explain_unreachable_store():
-        result = fetch.find(source, Client(namespace, context, kubeconfig), merged, step, endpoint)
+        result = fetch.find(source, Client(namespace, context, kubeconfig), merged, step, endpoint, gguf)
         fetch.pull(result, out)
     print(printable(str(out)))
 

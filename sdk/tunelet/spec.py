@@ -188,6 +188,10 @@ class Parallel(TypedDict, total=False):
     expertsOnCpu: bool | None
 
 
+class OutputGguf(TypedDict, total=False):
+    quantization: Literal["f16", "q8_0"] | None
+
+
 OutputPublish = TypedDict("OutputPublish", {
     "uri": str | None,
     "from": Literal["final", "merged", "gguf"] | None,
@@ -200,6 +204,7 @@ OutputPublish = TypedDict("OutputPublish", {
 class Output(TypedDict, total=False):
     uri: str | None
     merged: bool | None
+    gguf: OutputGguf | None
     overwrite: bool | None
     publish: list[OutputPublish] | None
 

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.kit.results")
+pytest.register_assert_rewrite("tests.kit.llama_cpp", "tests.kit.results")

@@ -62,6 +62,7 @@ SETTINGS = {
     "output.merged": {"output": {"merged": True}},
     "data.test": {"data": {"test": ["s3://a/test.csv"]}},
     "graphPrefix": {"graphPrefix": {"embeddings": "s3://a/table.npy"}},
+    "output.gguf": {"output": {"gguf": {}}},
     "data.lossOn: all": {"data": {"lossOn": "all"}},
 }
 
@@ -194,6 +195,7 @@ BROKEN_RULES = [
     ({"output": {"publish": [{"uri": "hf://a/b", "plainHttp": True}]}}, "baseImage and plainHttp apply only to oci://"),
     ({"output": {"publish": [{"uri": "hf://a/b"}] * 2}}, "each item of publish needs a uri of its own"),
     ({"output": {"publish": [{"uri": "hf://a/b", "from": "merged"}]}}, "to publish from merged, set output.merged"),
+    ({"output": {"publish": [{"uri": "hf://a/b", "from": "gguf"}]}}, "to publish from gguf, set output.gguf"),
     (
         {"output": {"publish": [{"uri": "hf://a/b"}]}, "exportPod": {"when": "never"}},
         "output.publish is pushed by the export pod; remove exportPod.when: never",

@@ -55,4 +55,5 @@ def use_huge_pages() -> None:
 
 def merges_quantized(spec: Spec) -> bool:
     """Whether `stage` and the sidecar need bitsandbytes: merging rounds the base model as training did."""
-    return spec.output.merged and spec.model.quantization is not None
+    merges = spec.output.merged or spec.output.gguf is not None
+    return merges and spec.model.quantization is not None

@@ -10,7 +10,7 @@ from tunelet_api.spec.job import CLUSTER_RULES, GROUP, KIND, PLURAL, VERSION, Fi
 from tunelet_api.spec.lora import Lora
 from tunelet_api.spec.model import Model, Quantization
 from tunelet_api.spec.objective import Objective
-from tunelet_api.spec.output import Output
+from tunelet_api.spec.output import Gguf, Output
 from tunelet_api.spec.parallel import DeepSpeed, Parallel
 from tunelet_api.spec.publish import Publish
 from tunelet_api.spec.resources import Resources
@@ -32,6 +32,7 @@ __all__ = [
     "Evaluation",
     "ExportPod",
     "FineTuneJob",
+    "Gguf",
     "Grader",
     "GraphPrefix",
     "Lora",

@@ -63,6 +63,7 @@ _EXPERT_PARALLEL = Setting(
 _ON_CPU = Setting("expertsOnCpu", "self.parallel.expertsOnCpu", lambda spec: spec.parallel.experts_on_cpu)
 _EXACT = Setting("evaluation.exactMatch", "self.evaluation.exactMatch", lambda spec: spec.evaluation.exact_match)
 _MERGED = Setting("output.merged", "self.output.merged", lambda spec: spec.output.merged)
+_GGUF = Setting("output.gguf", "has(self.output.gguf)", lambda spec: spec.output.gguf)
 _WHOLE_TEXT = Setting("data.lossOn: all", "self.data.lossOn == 'all'", lambda spec: spec.data.loss_on == "all")
 _PREFERENCE = Setting(
     "objective.type other than sft", is_type_cel(PREFERENCE), lambda spec: spec.objective_type != "sft"
@@ -93,4 +94,5 @@ CONFLICTS = (
     Conflict(_EXACT, _PREFERENCE, "No answer is the one right answer.", "use evalRewardAccuracy instead"),
     Conflict(_TEST, _GRAPH_PREFIX, "Test rows have no table of embeddings.", "use data.validation"),
     Conflict(_MERGED, _FULL, "There is no adapter to merge.", "use final/, which is a whole model already"),
+    Conflict(_GGUF, _GRAPH_PREFIX, "llama.cpp cannot be given the prefix.", "use final/ with transformers"),
 )

@@ -1,12 +1,19 @@
 """`spec.output`: where a job's results go."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.publish import Publish
 from tunelet_api.spec.values import STORES, Uri, readable
+
+
+class Gguf(Section):
+    """The model as one file for llama.cpp and Ollama."""
+
+    quantization: Literal["f16", "q8_0"] = "f16"
+    """How the matrices are stored. `q8_0` takes 53% of the space of `f16`."""
 
 
 class Output(Section):
@@ -18,6 +25,9 @@ class Output(Section):
     `jobDefaults.outputPrefix`."""
     merged: bool = False
     """Also write `merged/`: the base model with the adapter merged in, which any server loads."""
+    gguf: Gguf | None = None
+    """Also write `gguf/`: the tuned model for llama.cpp, and a Modelfile for Ollama. A model that it does not support
+    is refused before training."""
     overwrite: bool = False
     """Delete the checkpoints and results that a job with other settings or other data left there. This job's
     checkpoints are always resumed."""
@@ -35,5 +45,10 @@ class Output(Section):
             "!has(self.publish) || self.merged || self.publish.all(item, item.from != 'merged')",
             lambda output: output.merged or all(publish.folder != "merged" for publish in output.publish or ()),
             "to publish from merged, set output.merged",
+        ),
+        Rule(
+            "!has(self.publish) || has(self.gguf) || self.publish.all(item, item.from != 'gguf')",
+            lambda output: bool(output.gguf) or all(publish.folder != "gguf" for publish in output.publish or ()),
+            "to publish from gguf, set output.gguf",
         ),
     )

@@ -1056,6 +1056,17 @@ spec:
                     default: false
                     description: 'Also write `merged/`: the base model with the adapter merged in, which any server loads.'
                     type: boolean
+                  gguf:
+                    description: 'Also write `gguf/`: the tuned model for llama.cpp, and a Modelfile for Ollama. A model that it does not support is refused before training.'
+                    properties:
+                      quantization:
+                        default: f16
+                        description: How the matrices are stored. `q8_0` takes 53% of the space of `f16`.
+                        enum:
+                        - f16
+                        - q8_0
+                        type: string
+                    type: object
                   overwrite:
                     default: false
                     description: Delete the checkpoints and results that a job with other settings or other data left there. This job's checkpoints are always resumed.
@@ -1112,6 +1123,8 @@ spec:
                   message: each item of publish needs a uri of its own
                 - rule: "!has(self.publish) || self.merged || self.publish.all(item, item.from != 'merged')"
                   message: to publish from merged, set output.merged
+                - rule: "!has(self.publish) || has(self.gguf) || self.publish.all(item, item.from != 'gguf')"
+                  message: to publish from gguf, set output.gguf
                 - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
                   message: 'output.uri is immutable: delete the job and apply it again, or apply one with another name'
               storage:
@@ -1314,6 +1327,8 @@ spec:
               message: 'data.test does not work with graphPrefix: use data.validation'
             - rule: "!(self.output.merged && self.method == 'full')"
               message: 'output.merged does not work with method: full: use final/, which is a whole model already'
+            - rule: '!(has(self.output.gguf) && has(self.graphPrefix))'
+              message: 'output.gguf does not work with graphPrefix: use final/ with transformers'
             - rule: "!has(self.output.uri) || self.output.uri.startsWith('s3://') || self.output.uri.startsWith('gs://') || self.output.uri.startsWith('az://') || self.output.uri.startsWith('pvc://')"
               message: on a cluster output.uri must be s3://, gs://, az:// or pvc://, as a pod's own disk goes with the pod
             - rule: (!has(self.model) || !has(self.model.uri) || self.model.uri.contains('://') || self.model.uri.startsWith('/')) && self.data.train.all(uri, uri.contains('://') || uri.startsWith('/'))

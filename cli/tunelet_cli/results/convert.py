@@ -16,6 +16,9 @@ from tunelet_api.spec import Spec, Storage
 from tunelet_api.stored import (
     ADAPTER_CONFIG,
     CHECKPOINT_INDEX,
+    FINAL,
+    GGUF,
+    GGUF_MODEL,
     MANIFEST,
     METRICS,
     TRAINED_ON,
@@ -74,7 +77,7 @@ def explain_missing_base_model() -> Iterator[None]:
 
 
 def _fetch_source(
-    uri: str, scratch: Path, merged: bool, storage: Storage, start_check: StartCheck
+    uri: str, scratch: Path, merged: bool, gguf: str | None, storage: Storage, start_check: StartCheck
 ) -> tuple[Manifest, Path]:
     """Fetches the folder to convert, and returns its folder manifest and its local path."""
     parent, folder = open_folder(uri, storage)
@@ -85,14 +88,16 @@ def _fetch_source(
         raise UserError(f"{uri} holds a whole model, and no adapter to merge")
     if is_checkpoint(manifest):
         return manifest, fetch_checkpoint(parent, folder, scratch / "checkpoint", start_check)
-    if not merged:
-        raise UserError(f"{uri} is in Hugging Face's format already; only --merged would change it")
+    if GGUF_MODEL in manifest.files:
+        raise UserError(f"{uri} is GGUF, which cannot be converted; name the {FINAL}/ beside it")
+    if not merged and not gguf:
+        raise UserError(f"{uri} is in Hugging Face's format already; only --merged or --gguf would change it")
     source = parent.store.in_place(folder) or scratch / "source"
     parent.fetch(folder, manifest, manifest.files, source)
     return manifest, source
 
 
-def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, scratch: Path) -> "Exporter":
+def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merges: bool, scratch: Path) -> "Exporter":
     # Imported late, so that the checkpoint is verified meanwhile.
     from tunelet_data.chat.defaults import save_tokenizer
     from tunelet_data.chat.encoder import ChatEncoder
@@ -100,8 +105,8 @@ def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, s
     from tunelet_sidecar.export.convert import needs_base_weights
     from tunelet_sidecar.export.exporter import Exporter
 
-    model = fetch_model(spec, scratch, None, weights=merged)
-    if not merged and needs_base_weights(source, model.folder):
+    model = fetch_model(spec, scratch, None, weights=merges)
+    if not merges and is_checkpoint(manifest) and needs_base_weights(source, model.folder):
         model = fetch_model(spec, scratch, model.revision, weights=True)
     model_dir = model.folder
     tokenizer_dir = model_dir if is_checkpoint(manifest) else source
@@ -111,19 +116,20 @@ def _make_exporter(spec: Spec, manifest: Manifest, source: Path, merged: bool, s
     return Exporter(spec, model_dir, scratch / "tokenizer", stop_tokens, prefix_width=None)
 
 
-def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: Storage) -> Path:
+def _convert(uri: str, scratch: Path, merged: bool, gguf: str | None, model: str | None, storage: Storage) -> Path:
     """Converts within `scratch`, and returns the finished folder."""
     described: Files = {}
 
     def describe_weights() -> None:
-        if not merged:
+        if not merged and not gguf:
             names = [path.name for path in scratch.glob("export/*.safetensors")]
             described.update(for_each(lambda name: describe_file(scratch / "export" / name), names))
 
     with background_checks() as start_check:
-        manifest, source = _fetch_source(uri, scratch, merged, storage, start_check)
+        manifest, source = _fetch_source(uri, scratch, merged, gguf, storage, start_check)
         spec = restore_spec(manifest, source, model, storage)
-        exporter = _make_exporter(spec, manifest, source, merged, scratch)
+        merges = bool(merged or gguf) and ADAPTER_CONFIG in manifest.files
+        exporter = _make_exporter(spec, manifest, source, merges, scratch)
         result = source
         if is_checkpoint(manifest):
             result = scratch / "export"
@@ -132,16 +138,28 @@ def _convert(uri: str, scratch: Path, merged: bool, model: str | None, storage: 
         adapter = result
         result = scratch / "merged"
         exporter.merge(adapter, result)
+    if gguf:
+        export = result
+        result = scratch / GGUF
+        exporter.write_gguf(export, result, gguf, manifest.provenance.started_on)
+        manifest = manifest.model_copy(update={"options": {"quantization": gguf}})
     shutil.copyfile(source / METRICS, result / METRICS)
     files = {name: described.get(name) or describe_file(result / name) for name in local_sizes(result)}
     (result / MANIFEST).write_bytes(encode(manifest.model_copy(update={"files": files})))
     return result
 
 
-def convert_folder(uri: str, out: Path, merged: bool, model: str | None, endpoint: str | None) -> None:
-    """Converts the folder at `uri` to Hugging Face files in `out`. With `merged`, the adapter is merged too."""
+def convert_folder(
+    uri: str, out: Path, merged: bool, model: str | None, endpoint: str | None, gguf: str | None = None
+) -> None:
+    """Converts the folder at `uri` to Hugging Face files in `out`. With `merged`, the adapter is merged too.
+
+    With `gguf`, which is a quantization, the result is GGUF instead.
+    """
+    if merged and gguf:
+        raise UserError("give --merged or --gguf, not both")
     if not is_path(uri) and not is_bucket(uri):
         raise UserError(f"{uri} must be a path or {BUCKET_SCHEMES}")
     storage = storage_at(endpoint)
     with scratch_beside(out) as scratch, explain_missing_base_model():
-        _convert(uri, scratch, merged, model, storage).replace(out.resolve())
+        _convert(uri, scratch, merged, gguf, model, storage).replace(out.resolve())

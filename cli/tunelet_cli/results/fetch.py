@@ -18,7 +18,7 @@ from tunelet_api.defaults import as_run
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
-from tunelet_api.stored import EXPORTS, FINAL, MANIFEST, MERGED, Manifest, step_folder, step_of
+from tunelet_api.stored import EXPORTS, FINAL, GGUF, MANIFEST, MERGED, Manifest, step_folder, step_of
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.folder import scratch_beside
 from tunelet_cli.results.volume import VolumeStore, job_for
@@ -188,8 +188,12 @@ def _result_of_job(cluster: Client, name: str, folder: str, endpoint: str | None
     return _result_at(f"{uri}/{folder}", storage, digest)
 
 
-def _selected_folder(merged: bool, step: int | None) -> str:
-    """Returns the folder of an output that the flags `--merged` and `--step` select."""
+def _selected_folder(merged: bool, step: int | None, gguf: bool) -> str:
+    """Returns the folder of an output that the flags `--merged`, `--step` and `--gguf` select."""
+    if gguf and (merged or step):
+        raise UserError("give --gguf without --merged and --step")
+    if gguf:
+        return GGUF
     if merged and step:
         raise UserError("give --merged or --step, not both")
     if merged:
@@ -199,9 +203,11 @@ def _selected_folder(merged: bool, step: int | None) -> str:
     return FINAL
 
 
-def find(source: str, cluster: Client, merged: bool, step: int | None, endpoint: str | None) -> Result:
+def find(
+    source: str, cluster: Client, merged: bool, step: int | None, endpoint: str | None, gguf: bool = False
+) -> Result:
     """Locates a result. `source` is a job's name, an output, or one folder of an output, such as any format's."""
-    folder = _selected_folder(merged, step)
+    folder = _selected_folder(merged, step, gguf)
     if is_volume(source):
         return _find_on_volume(cluster, source, folder, storage_at(endpoint))
     if not is_path(source) and not is_bucket(source):

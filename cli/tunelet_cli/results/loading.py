@@ -11,7 +11,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from tunelet_api.spec import Spec
-from tunelet_api.stored import ADAPTER_CONFIG
+from tunelet_api.stored import ADAPTER_CONFIG, FINAL, GGUF_MODEL
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.convert import explain_missing_base_model, is_checkpoint, restore_spec
 from tunelet_cli.results.fetch import Result
@@ -125,5 +125,7 @@ def open_result(result: Result, model: str | None) -> Iterator[LocalResult]:
         manifest = result.fetch(folder)
         if is_checkpoint(manifest):
             raise UserError(f"{result.uri} is a checkpoint; name its export, or make one with `tunelet convert`")
+        if GGUF_MODEL in manifest.files:
+            raise UserError(f"{result.uri} is for llama.cpp and Ollama; name the {FINAL}/ beside it")
         spec = restore_spec(manifest, folder, model, result.storage)
         yield LocalResult(folder, spec, manifest.provenance.started_on, Path(scratch))

@@ -21,6 +21,16 @@ def test_by_default_a_whole_model_gets_an_export_pod_and_an_adapter_does_not(sec
     assert needs_export_pod("auto", export_size(spec_of(**sections), MODEL)) == expected
 
 
+@pytest.mark.parametrize(("quantization", "size"), [("f16", 16 * 10**9), ("q8_0", 85 * 10**8)])
+def test_all_of_a_gguf_file_is_on_the_disk_and_only_a_layer_in_memory(quantization, size):
+    model = MODEL.model_copy(update={"parameters": 8 * 10**9, "largest_layer_bytes": 10**9})
+    without = export_size(spec_of(), model)
+    needs = export_size(spec_of(output={"gguf": {"quantization": quantization}}), model)
+    assert needs.converted_bytes - without.converted_bytes == size
+    assert needs.disk_bytes - without.disk_bytes == size
+    assert needs.memory_bytes < 7 * 10**9
+
+
 def test_progress_counts_the_bytes_written_and_then_those_stored(tmp_path):
     output = OutputReader(DirectoryStore(tmp_path / "out"))
     local = tmp_path / "merged"

@@ -149,6 +149,9 @@ def model_card(
         sections.append(_scores_section(spec, scores))
     if is_loadable:
         sections.append(usage_sections(name, spec, staged, is_adapter, dtype))
+    usage = output_format.usage(name, spec) if output_format else None
+    if usage:
+        sections.append(usage)
     if spec.objective:
         sections.append(_preferences_section(spec, history, step))
     if staged.data.sources:

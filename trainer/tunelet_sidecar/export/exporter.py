@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 from collections.abc import Callable, Sequence
+from datetime import date
 from pathlib import Path
 
 from tunelet_api.spec import Spec
@@ -77,3 +78,9 @@ class Exporter:
         copy_processor_files(self._model_dir, target)
         if not (export / GENERATION_CONFIG).exists():  # Not every export with `formatVersion` 1 has one.
             write_generation_config(self._stop_tokens, target, self._model_dir)
+
+    def write_gguf(self, export: Path, target: Path, quantization: str, today: date) -> None:
+        """Writes `export` to `target` as GGUF. `today` is the date that the chat template saw in training."""
+        from tunelet_sidecar.export.gguf.writer import write_gguf  # Only this needs the gguf library.
+
+        write_gguf(export, self._model_dir, self._spec, today, quantization, target)

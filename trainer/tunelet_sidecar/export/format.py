@@ -9,15 +9,27 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import date
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunelet_api.spec import Spec
-from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, PREPARED, RECEIPTS, REJECTED, SCORES, STACKS, TENSORBOARD
+from tunelet_api.stored import (
+    CHECKPOINTS,
+    EXPORTS,
+    FINAL,
+    PREPARED,
+    RECEIPTS,
+    REJECTED,
+    SCORES,
+    STACKS,
+    TENSORBOARD,
+    ModelSize,
+)
 from tunelet_pod.process import log
 from tunelet_sidecar.export import formats
-from tunelet_sidecar.export.shards import PushShard
+from tunelet_sidecar.export.shards import PushShard, shard_on_disk
 
 if TYPE_CHECKING:
     from tunelet_sidecar.export.exporter import Exporter
@@ -38,10 +50,31 @@ class Format(ABC):
     """Whether transformers loads the folder as a whole model. Only then does its card show how to load and serve it."""
     hint_if_missing = "the job has not written this format"
     """What `tunelet pull` says if the output has no such folder."""
+    extra_memory_bytes = 0
+    """What `convert` needs in memory beyond a few copies of the largest layer."""
 
     @abstractmethod
     def is_wanted(self, spec: Spec) -> bool:
         """Returns whether a job with this spec publishes the format."""
+
+    def options(self, spec: Spec) -> dict[str, Any] | None:
+        """Returns the job's settings for this format. A folder that was made with others is converted again."""
+        return None
+
+    def size(self, spec: Spec, model: ModelSize) -> int:
+        """Estimates the folder's bytes."""
+        return model.exported_bytes
+
+    def size_on_disk(self, spec: Spec, model: ModelSize) -> int:
+        """Estimates the most of the folder that is on the disk. By default, `convert` pushes each full shard."""
+        return shard_on_disk(model)
+
+    def usage(self, job_name: str, spec: Spec) -> str | None:
+        """Returns the model card's Markdown on how to use the folder, unless it is a transformers model."""
+        return None
+
+    def check_tokenizer(self, folder: Path, spec: Spec) -> None:  # noqa: B027
+        """Raises `JobError` before training if the tokenizer that will be exported cannot be converted."""
 
     def check_base_model(self, model: Any, spec: Spec) -> None:  # noqa: B027
         """Raises `JobError` before training if the base model, given on the meta device, cannot be converted."""
@@ -62,6 +95,8 @@ class FinalExport:
     exporter: "Exporter"
     scratch: Path
     """Where the converted folders are kept."""
+    started_on: date
+    """The date that the chat template saw in training."""
     push_shard: Callable[[str], PushShard | None] = lambda _name: None
     """Given a format's name, returns the means to keep its full shards off the disk."""
     _converted: set[str] = field(default_factory=set, init=False)

@@ -61,7 +61,7 @@ def _add_lora(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, magn
         weight[chunk] = total
 
 
-class _Merger:
+class Merger:
     """Computes the merged model's weights on demand. `model` is on the meta device, and only supplies the structure."""
 
     def __init__(self, export: Path, model_dir: Path, spec: Spec) -> None:
@@ -154,7 +154,7 @@ class _Merger:
 def merge(export: Path, model_dir: Path, spec: Spec, target: Path, push: PushShard | None = None) -> None:
     """Writes the base model in `model_dir` with the adapter of `export` merged in, in the dtype of training."""
     target.mkdir(parents=True, exist_ok=True)
-    merger = _Merger(export, model_dir, spec)
+    merger = Merger(export, model_dir, spec)
     write_shards(as_in_base(merger.model, merger.names, merger.merged_weight, merger.base), target, push=push)
     merger.check_all_used()
     save_configuration(merger.model, merger.dtype, target)

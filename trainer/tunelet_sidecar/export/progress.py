@@ -24,7 +24,8 @@ def export_progress(task: Task | None, spec: Spec, model: ModelSize, output: Out
         done = sum(stored.values())
     else:
         export.task = f"Converting step {task.step} to {task.name}/"
-        export.total_bytes = model.exported_bytes if task.name in all_formats() else export_bytes(spec, model)
+        output_format = all_formats().get(task.name)
+        export.total_bytes = output_format.size(spec, model) if output_format else export_bytes(spec, model)
         done = converted
     export.done_bytes = min(done, export.total_bytes)
     return export

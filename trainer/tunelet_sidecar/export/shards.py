@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tunelet_api.stored import ModelSize
 from tunelet_pod.mounts import RangeFile, mount
 
 SHARD_BYTES = 2 * 2**30
 
 PushShard = Callable[[Path], RangeFile]
 """Stores a shard where its folder will be, and returns the stored file."""
+
+
+def shard_on_disk(model: ModelSize) -> int:
+    """Returns the size of one shard of a whole model, which exceeds the limit only by a single tensor."""
+    return min(model.exported_bytes, max(SHARD_BYTES, model.largest_layer_bytes))
 
 
 class PushedShards:

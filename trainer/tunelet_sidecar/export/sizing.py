@@ -4,7 +4,7 @@ from tunelet_api.placement import ExportPodChoice
 from tunelet_api.spec import Spec
 from tunelet_api.stored import ExportSize, ModelSize
 from tunelet_sidecar.export.format import wanted_formats
-from tunelet_sidecar.export.shards import SHARD_BYTES
+from tunelet_sidecar.export.shards import shard_on_disk
 
 # The most that a sidecar converts while its gang waits. An export pod takes about as long to start.
 _SIDECAR_BYTES = 2 * 2**30
@@ -21,23 +21,22 @@ def export_bytes(spec: Spec, model: ModelSize) -> int:
     return model.exported_bytes if spec.method == "full" else 4 * model.trained_parameters
 
 
-def _whole_model_on_disk(model: ModelSize) -> int:
-    """Returns the size of one shard, which exceeds the limit only by a single tensor."""
-    return min(model.exported_bytes, max(SHARD_BYTES, model.largest_layer_bytes))
-
-
 def export_on_disk(spec: Spec, model: ModelSize, with_formats: bool) -> int:
     """Returns the most that is on the disk of one export and, `with_formats`, of the formats that are made from it."""
-    export = _whole_model_on_disk(model) if spec.method == "full" else export_bytes(spec, model)
-    return export + with_formats * len(wanted_formats(spec)) * _whole_model_on_disk(model)
+    export = shard_on_disk(model) if spec.method == "full" else export_bytes(spec, model)
+    if not with_formats:
+        return export
+    return export + sum(output_format.size_on_disk(spec, model) for output_format in wanted_formats(spec))
 
 
 def export_size(spec: Spec, model: ModelSize) -> ExportSize:
     """Returns what an export pod needs."""
-    converted = export_bytes(spec, model) + len(wanted_formats(spec)) * model.exported_bytes
+    formats = wanted_formats(spec)
+    converted = export_bytes(spec, model) + sum(output_format.size(spec, model) for output_format in formats)
+    extra_memory = max((output_format.extra_memory_bytes for output_format in formats), default=0)
     return ExportSize(
         converted_bytes=converted,
-        memory_bytes=_BASE_MEMORY_BYTES + _COPIES_OF_A_LAYER * model.largest_layer_bytes,
+        memory_bytes=_BASE_MEMORY_BYTES + extra_memory + _COPIES_OF_A_LAYER * model.largest_layer_bytes,
         disk_bytes=_SPARE_DISK_BYTES + export_on_disk(spec, model, with_formats=True),
     )
 

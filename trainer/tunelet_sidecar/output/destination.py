@@ -45,7 +45,8 @@ class OutputDestination:
         self._shards: defaultdict[tuple[str, int], Files] = defaultdict(dict)
 
     def has(self, name: str, step: int) -> bool:
-        return format_folders.is_published(self._output, name, step, self._provenance)
+        options = format_folders.options_of(name, self._spec)
+        return format_folders.is_published(self._output, name, step, self._provenance, options)
 
     def _make_room(self, name: str, step: int) -> None:
         if name in all_formats() and (name, step) not in self._emptied:
@@ -68,7 +69,9 @@ class OutputDestination:
     def push(self, source: Path, name: str, step: int) -> str:
         self._make_room(name, step)
         files = self._shards[name, step] | self._output.upload_verified(source, name, self._guard)
-        self._output.commit(name, Manifest(step=step, files=files, provenance=self._provenance), self._guard)
+        options = format_folders.options_of(name, self._spec)
+        manifest = Manifest(step=step, files=files, provenance=self._provenance, options=options)
+        self._output.commit(name, manifest, self._guard)
         self._emptied.discard((name, step))
         del self._shards[name, step]
         return self._output.store.uri(name)

@@ -4,6 +4,7 @@ Users convert models by hand too, and would choose the same folder names.
 """
 
 from fnmatch import fnmatchcase
+from typing import Any
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
@@ -22,12 +23,20 @@ def is_job_file_name(key: str) -> bool:
     return has_a_jobs_name(f"{FINAL}/{name}") or any(fnmatchcase(name, glob) for glob in output_format.file_patterns)
 
 
-def is_published(output: Output, folder: str, step: int, provenance: Provenance) -> bool:
-    """Returns whether the folder is complete, and was converted from this step of this run."""
+def options_of(folder: str, spec: Spec) -> dict[str, Any] | None:
+    """Returns the settings that a job converts this folder with, if it is a format's and that has any."""
+    output_format = all_formats().get(folder)
+    return output_format.options(spec) if output_format else None
+
+
+def is_published(
+    output: Output, folder: str, step: int, provenance: Provenance, options: dict[str, Any] | None = None
+) -> bool:
+    """Returns whether the folder is complete, and was converted from this step of this run with these options."""
     manifest = output.manifest(folder)
     if manifest is None or manifest.step != step or not manifest.provenance.is_same_run(provenance):
         return False
-    return not output.altered(folder, manifest.files)
+    return manifest.options == options and not output.altered(folder, manifest.files)
 
 
 def is_written_by_a_job(output: Output, folder: str) -> bool:

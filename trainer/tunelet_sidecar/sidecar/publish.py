@@ -151,7 +151,9 @@ class Publisher:
         source = self._final_export
         if source is None or source.step != step:
             scratch = self._work.scratch / "formats"
-            source = FinalExport(export, step, self._spec, self._exporter, scratch, partial(self._push_shard, step))
+            started_on = self._staged.provenance.started_on
+            push_shard = partial(self._push_shard, step)
+            source = FinalExport(export, step, self._spec, self._exporter, scratch, started_on, push_shard)
             self._final_export = source
         for output_format in wanted_formats(self._spec):
             if not self._destination.has(output_format.name, step):

@@ -46,8 +46,11 @@ def find_result(
 
 def missing_formats(output: Output, final: Manifest, spec: Spec) -> list[str]:
     """Returns the names of the output formats that the job wants, and that were not published with `final/`."""
-    wanted = [output_format.name for output_format in wanted_formats(spec)]
-    return [name for name in wanted if not format_folders.is_published(output, name, final.step, final.provenance)]
+    return [
+        wanted.name
+        for wanted in wanted_formats(spec)
+        if not format_folders.is_published(output, wanted.name, final.step, final.provenance, wanted.options(spec))
+    ]
 
 
 def complete_result(

@@ -75,6 +75,7 @@ def size_of(model: TrainModel, model_dir: Path, node: Node) -> ModelSize:
         stored_bytes=parameters * bits // 8,
         exported_bytes=parameters * itemsize,
         largest_layer_bytes=largest_layer * itemsize,
+        parameters=parameters,
     )
 
 
@@ -101,6 +102,7 @@ def preflight(work: WorkDir, inputs: Inputs, model_dir: Path, prefix_width: int 
     model = TrainModel(trainable_meta_model(model_dir, spec), spec, prefix_width)
     for output_format in wanted_formats(spec):
         output_format.check_base_model(model.model, spec)
+        output_format.check_tokenizer(work.tokenizer, spec)
 
     initial_weights: dict[str, torch.Tensor] = {}
     if inputs.adapter:
