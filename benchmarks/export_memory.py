@@ -1,6 +1,6 @@
-"""Memory and time of converting a full checkpoint and of merging an adapter, against torch and peft. Linux only.
+"""Memory and time of converting a full checkpoint and of merging an adapter, also to GGUF, against torch and peft.
 
-It needs 20 GB of disk under $TMPDIR. Usage: python -m benchmarks.export_memory
+It needs Linux, and 20 GB of disk under $TMPDIR. Usage: python -m benchmarks.export_memory
 """
 
 import shutil
@@ -25,7 +25,7 @@ from tunelet_sidecar.output.records import describe, encode
 
 # TinyLlama's: 1.1 billion parameters, 4.4 GB in float32.
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
-RUNS = {"convert": 3, "merge": 1}
+RUNS = {"convert": 3, "merge": 1, "gguf": 1}
 PEERS = {
     "convert": """
 import sys
@@ -40,6 +40,7 @@ base = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """,
 }
+PEERS["gguf"] = PEERS["merge"]  # llama.cpp's converter would start from its result.
 
 
 def _save_checkpoint(base: Path, method: str, folder: Path) -> None:
@@ -71,7 +72,8 @@ def main() -> None:
         adapter_memory, _ = measure([*tunelet, lora, adapter])
         print(f"{size / 1e9:.1f} GB of weights; converting their adapter takes {adapter_memory / 1e6:,.0f} MB\n")
         print("| | peak memory | the peer's | time | the peer's |\n|---|---|---|---|---|")
-        for task, source, options in (("convert", full, []), ("merge", adapter, ["--merged"])):
+        tasks = (("convert", full, []), ("merge", adapter, ["--merged"]), ("gguf", adapter, ["--gguf", "q8_0"]))
+        for task, source, options in tasks:
             ours = []
             peers = []
             for _ in range(RUNS[task]):

@@ -257,6 +257,31 @@ def generate(
         generate.generate(result, prompts or [], model, options)
 
 
+@app.command()
+def serve(
+    source: Source,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0 takes a free one.")] = 8000,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="For a request that has no max_tokens.")] = 1024,
+    merged: Merged = False,
+    step: Step = None,
+    model: BaseModelUri = None,
+    endpoint: Endpoint = None,
+    namespace: Namespace = None,
+    context: KubectlOption = None,
+    kubeconfig: KubectlOption = None,
+) -> None:
+    """Try a job's result through an OpenAI-compatible endpoint on this machine."""
+    refuse_credentials(source, model, endpoint)
+    require_trainer_extra()
+    from tunelet_cli.results import fetch
+
+    with fetch.explain_unreachable_store():
+        result = fetch.find(source, Client(namespace, context, kubeconfig), merged, step, endpoint)
+        from tunelet_cli.serve import server
+
+        server.serve(result, model, port, max_new_tokens)
+
+
 @app.command("eval")
 def evaluate(
     source: Source,

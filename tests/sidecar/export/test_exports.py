@@ -73,7 +73,7 @@ def work(tiny_model, tiny_data, tmp_path_factory):
     return gang.staged(tmp_path_factory.mktemp("staged"), tiny_model, tiny_data)
 
 
-@pytest.mark.parametrize("lora", [{"modulesToSave": ["lm_head"]}, {"dora": True}, {"experts": True}, {"bias": "all"}])
+@pytest.mark.parametrize("lora", [{"modulesToSave": ["lm_head"]}, {"dora": True}, {"rank": 513}, {"bias": "all"}])
 def test_the_card_of_an_adapter_that_vllm_cannot_load_points_to_merged(lora, work):
     manifest = work.job.plain()
     manifest["spec"]["lora"] = lora
@@ -81,6 +81,31 @@ def test_the_card_of_an_adapter_that_vllm_cannot_load_points_to_merged(lora, wor
     assert "vLLM cannot load" in card
     assert "output.merged" in card
     assert "vllm serve" not in card
+
+
+@pytest.mark.parametrize(
+    ("lora", "version"),
+    [
+        ({"rslora": True}, "0.10"),
+        ({"experts": True}, "0.22"),
+        ({"experts": True, "rslora": True}, "0.30"),
+        ({"rankPattern": {"q_proj": 24}}, "0.32"),
+        ({"alphaPattern": {"q_proj": 4}, "experts": True}, "0.32"),
+    ],
+)
+def test_the_card_names_the_least_vllm_and_declares_stacked_experts(lora, version, work):
+    manifest = work.job.plain()
+    manifest["spec"]["lora"] = lora
+    card = model_card(FineTuneJob.model_validate(manifest), work.staged, 1)
+    assert f"It needs vLLM {version} or later" in card
+    command = shlex.split(card.partition("```sh\n")[2].partition("\n")[0])
+    module = command[command.index("--lora-modules") + 1]
+    assert command[-2:] == ["--max-lora-rank", "32" if "rankPattern" in lora else "8"]
+    assert ("--enable-mixed-moe-lora-format" in command) == ("experts" in lora)
+    if "experts" in lora:
+        assert json.loads(module) == {"name": "test", "path": ".", "is_3d_lora_weight": True}
+    else:
+        assert module == "test=."
 
 
 def assert_same_model(folder, expected):

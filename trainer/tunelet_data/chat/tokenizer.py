@@ -106,6 +106,12 @@ def _rotary_context(settings: dict[str, Any]) -> int | None:
     return context
 
 
+def context_length(model_dir: Path) -> int | None:
+    """Returns the longest sequence that a model is meant for, if its configuration says."""
+    settings = _text_settings(model_dir)
+    return _rotary_context(settings) or settings.get("max_position_embeddings")
+
+
 def context_notices(model_dir: Path, longest: int) -> list[str]:
     """Returns a notice if a sequence of `longest` tokens goes beyond the context of a model with RoPE."""
     context = _rotary_context(_text_settings(model_dir))

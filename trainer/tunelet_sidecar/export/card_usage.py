@@ -145,11 +145,24 @@ def _unsupported_by_vllm(lora: Lora) -> list[str]:
     features = {
         "`modulesToSave`": lora.modules_to_save,
         "DoRA": lora.dora,
-        "factors for fused experts": lora.experts,
         "trained biases": lora.bias != "none",
         f"a rank above {_VLLM_RANKS[-1]}": _highest_rank(lora) > _VLLM_RANKS[-1],
     }
     return [feature for feature, is_used in features.items() if is_used]
+
+
+def _vllm_version_remark(lora: Lora) -> str:
+    """Returns the oldest release of vLLM whose source is known to apply the adapter correctly, and why."""
+    if lora.rank_pattern or lora.alpha_pattern:
+        return (
+            "It needs vLLM 0.32 or later. Earlier ones ignore `rankPattern` and `alphaPattern`, and scale the adapter "
+            "wrongly without a warning."
+        )
+    if lora.experts and lora.rslora:
+        return "It needs vLLM 0.30 or later. Earlier ones may ignore rsLoRA in the experts, without a warning."
+    if lora.experts:
+        return "It needs vLLM 0.22 or later."
+    return "It needs vLLM 0.10 or later."
 
 
 def _adapter_serve_command(name: str, lora: Lora, staged: Staged) -> list[str]:
@@ -157,7 +170,12 @@ def _adapter_serve_command(name: str, lora: Lora, staged: Staged) -> list[str]:
     if staged.provenance.model_revision:
         command += ["--revision", staged.provenance.model_revision]
     max_rank = next(rank for rank in _VLLM_RANKS if rank >= _highest_rank(lora))
-    command += ["--tokenizer", ".", "--generation-config", ".", "--enable-lora", "--lora-modules", f"{name}=."]
+    command += ["--tokenizer", ".", "--generation-config", ".", "--enable-lora"]
+    if lora.experts:  # vLLM does not detect that the experts' factors are stacked, as peft stores them.
+        module = json.dumps({"name": name, "path": ".", "is_3d_lora_weight": True})
+        command += ["--enable-mixed-moe-lora-format", "--lora-modules", module]
+    else:
+        command += ["--lora-modules", f"{name}=."]
     return [*command, "--max-lora-rank", str(max_rank)]
 
 
@@ -175,6 +193,9 @@ def _serving_advice(name: str, spec: Spec, staged: Staged, base: _Base, is_adapt
                 "`tunelet convert --merged` makes one from this folder."
             )
         command = _adapter_serve_command(name, spec.lora, staged)
+        remarks.append(_vllm_version_remark(spec.lora))
+        if spec.lora.experts:
+            remarks.append(f"If vLLM has no LoRA for this family's experts, or they have no gate, serve {merged}.")
         if _needs_download(staged):
             remarks.append("Download the base model first, and name its folder.")
         if spec.model.quantization:

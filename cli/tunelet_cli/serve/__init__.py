@@ -1,0 +1,1 @@
+"""`tunelet serve`: an OpenAI-compatible endpoint on localhost, for trying a result."""
