@@ -113,6 +113,18 @@ def test_a_failed_gate_releases_nothing_and_an_edit_judges_again_without_trainin
     assert scoring.scores(out / "final") == rejected
 
 
+def test_a_grader_that_fails_on_the_result_loses_no_step(job, tmp_path):
+    def graded(body):
+        graders = [{"type": "python", "code": f"def grade(answer):\n    return {body}"}]
+        return job(evaluation={"graders": graders}, parallel=layout("ddp", 1, nodes=2))
+
+    failed = run_job(graded("1 / (answer != 'ddd')"), code=1)
+    assert "error: GraderFailed: The grader python fails on " in failed.log
+    assert "line 2: ZeroDivisionError" in failed.log
+    assert run_job(graded("answer == 'ddd'")).last_step == 0
+    assert scoring.scores(tmp_path / "out/final")["python"]["tuned"] >= 1 / len(TEST)
+
+
 def test_an_export_pod_judges_the_gate(job, tmp_path):
     def gated(at_most):
         evaluation = {"gate": [{"metric": "evalLoss", "atMost": at_most}], "keepBest": True}

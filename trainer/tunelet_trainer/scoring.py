@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tunelet_api import identity
+from tunelet_api.reasons import JobError
 from tunelet_api.scores import encode_scores, settings_digest
 from tunelet_api.stored import PREDICTIONS, SCORED_WITH, SCORES_FILE, Baseline, ScoredWith
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
@@ -85,7 +86,16 @@ class Scorer:
     def _grade(self, answers: list[str]) -> Grades:
         world = self._world
         share = slice(world.rank, None, world.size)
-        by_rank = world.all_gather(grade(self._spec.graders, self._rows[share], answers[share], heartbeat.send))
+        grades: Grades = []
+        error = None
+        try:
+            grades = grade(self._spec.graders, self._rows[share], answers[share], heartbeat.send)
+        except JobError as raised:
+            error = (raised.reason, str(raised))
+        errors = list(filter(None, world.all_gather(error)))
+        if errors:  # On every rank, so that no pod takes it for a lost peer and ends before its upload.
+            raise JobError(*errors[0])
+        by_rank = world.all_gather(grades)
         return [by_rank[row % world.size][row // world.size] for row in range(len(answers))]
 
     def add_answers(self, baseline: Baseline) -> bool:

@@ -25,6 +25,7 @@ _POLL_SECONDS = 0.1
 _PEER_LOST_SECONDS = 15
 # The time for torchrun to find out how a worker died.
 _DIAGNOSIS_SECONDS = 2
+_SCORING_FAILURES = (Reason.GRADER_FAILED, Reason.GPU_OUT_OF_MEMORY)
 
 
 def _train(work: WorkDir, stop: threading.Event) -> int:
@@ -73,6 +74,15 @@ def _await_last_upload(work: WorkDir) -> Failure:
     return work.first_failure() or Failure.because(Reason.INTERRUPTED, f"Stopped after step {step}")
 
 
+def _await_last_checkpoint(work: WorkDir, stop: threading.Event) -> None:
+    """After scoring has failed, waits until the last step is stored, which may take longer than the grace period."""
+    deadline = time.monotonic() + work.placement.stall_seconds
+    while time.monotonic() < deadline and not stop.wait(_POLL_SECONDS):
+        stored = work.report().checkpoint
+        if stored and stored.step == work.last_step():
+            return
+
+
 def _await_result(work: WorkDir, stop: threading.Event) -> None:
     """Waits until the sidecar has finished or failed, or the pod is stopped."""
     while not (work.is_finished() or work.has_failed() or stop.is_set()):
@@ -92,6 +102,8 @@ def _run(work: WorkDir, stop: threading.Event) -> Failure | None:
     if failure:
         if failure.reason == Reason.PEER_LOST:
             stop.wait(_PEER_LOST_SECONDS)
+        elif failure.reason in _SCORING_FAILURES and work.is_trained():
+            _await_last_checkpoint(work, stop)
         return failure
     if code != 0 and not stop.is_set():
         return Failure.because(Reason.CRASHED, f"torchrun ended with code {code}")
