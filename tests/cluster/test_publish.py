@@ -65,6 +65,7 @@ def test_an_edit_of_a_finished_job_is_converted_and_pushed_without_a_training_po
     finally:
         client.kubectl("delete", f"pod/{name}", f"secret/{name}", "--ignore-not-found", "--wait=false")
     assert status["published"] == [{"uri": publish["uri"], "digest": tagged.strip()}]
+    assert tagged.strip()[:20] in job.tunelet("status").stdout
     assert status["artifact"] == first["artifact"]
     assert status["artifact"]["step"] == 2
     assert status["restarts"] == 1

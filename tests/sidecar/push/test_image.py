@@ -74,6 +74,15 @@ def test_the_image_unpacks_to_the_same_bytes_under_models(registry, target, stor
     assert {stat.S_IMODE(path.stat().st_mode) for path in root.rglob("*")} == {0o644, 0o755}
 
 
+def test_the_predictions_are_left_out_and_the_rest_is_a_complete_folder(basic, target, stored, tmp_path):
+    image, uri = target(basic)
+    image.push(stored(changes={"predictions.jsonl": b"the user's rows"}), held)
+    models = basic.unpack(uri, tmp_path / "pulled") / "models"
+    assert files_in(models).keys() == files_in(tmp_path / "out/final").keys() - {"predictions.jsonl"}
+    listed = json.loads((models / "manifest.json").read_text())["files"]
+    assert listed.keys() == files_in(models).keys() - {"manifest.json"}
+
+
 def test_a_folder_always_gives_the_same_digest_and_is_sent_once(basic, bearer, target, stored):
     image, uri = target(basic)
     folder = stored()

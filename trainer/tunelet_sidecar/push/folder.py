@@ -5,14 +5,17 @@ import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tunelet_api.stored import MANIFEST, Manifest, StoredFile
+from tunelet_api.stored import MANIFEST, PREDICTIONS, Manifest, StoredFile
 from tunelet_sidecar.output.checksums import mismatch_error
 from tunelet_sidecar.output.reader import OutputReader, manifest_digest
-from tunelet_sidecar.output.records import decode
+from tunelet_sidecar.output.records import decode, encode
 
 
 class StoredFolder:
-    """The files that a folder manifest lists, and that manifest. `on_read` gets the size of each part that is read."""
+    """The files that a folder manifest lists, and that manifest. `on_read` gets the size of each part that is read.
+
+    predictions.jsonl is left out of both, because it quotes the user's data.
+    """
 
     def __init__(self, output: OutputReader, name: str, on_read: Callable[[int], None] = lambda _size: None) -> None:
         self._on_read = on_read
@@ -22,17 +25,22 @@ class StoredFolder:
         manifest = decode(stored.content, Manifest, f"{self.uri}/{MANIFEST}") if stored else None
         if stored is None or manifest is None:
             raise mismatch_error(f"{self.uri}/{MANIFEST}")
-        self.manifest_bytes = stored.content
         self.digest = manifest_digest(stored.content)
         self.step = manifest.step
-        itself = StoredFile(size=len(stored.content), sha256=self.digest.removeprefix("sha256:"))
-        self.files = dict(sorted((manifest.files | {MANIFEST: itself}).items()))
-        for file_name, file in self.files.items():
+        self.manifest_bytes = stored.content
+        if manifest.files.pop(PREDICTIONS, None):
+            self.manifest_bytes = encode(manifest)
+        for file_name, file in manifest.files.items():
             if file_name not in self._stored or self._stored[file_name].size != file.size:
                 raise mismatch_error(f"{self.uri}/{file_name}")
+        itself = StoredFile(size=len(self.manifest_bytes), sha256=hashlib.sha256(self.manifest_bytes).hexdigest())
+        self.files = dict(sorted((manifest.files | {MANIFEST: itself}).items()))
 
     def stream(self, name: str, start: int = 0) -> Iterator[bytes]:
         """Yields a file in parts. Read from its start, it raises `JobError` at the end if the checksum differs."""
+        if name == MANIFEST:
+            yield self.manifest_bytes[start:]
+            return
         listed = self.files[name]
         checksum = hashlib.sha256()
         for part in self._stored[name].stream(start, listed.size - start):
