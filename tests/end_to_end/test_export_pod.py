@@ -85,15 +85,36 @@ def test_the_export_pod_adds_a_format_to_a_finished_job(job_in, by_the_sidecar, 
     assert_same_result(tmp_path / "out", by_the_sidecar)
 
 
+def export_pod_alone(job, **sizes):
+    """Runs the export pod that the operator starts after an edit of the job that last wrote to the output."""
+    owner = json.loads((job.parent / "out/claim.json").read_text())["owner"]
+    (placement,) = placements(load_job(job), job.parent, cpu=True)
+    with (job.parent / "export.log").open("w") as log:
+        edited = placement.model_copy(update={"owner": owner, "attempt": 1} | sizes)
+        pod = LocalExportPod(edited, job.parent, log.fileno())
+        pod.thread.run()
+    return pod
+
+
 def test_an_export_pod_that_is_too_small_for_an_added_format_says_what_it_needs(job_in, by_the_sidecar, tmp_path):
     shutil.copytree(by_the_sidecar, tmp_path / "out", ignore=shutil.ignore_patterns("merged"))
-    owner = json.loads((tmp_path / "out/claim.json").read_text())["owner"]
-    (placement,) = placements(load_job(job_in(tmp_path)), tmp_path, cpu=True)
-    sized = {"owner": owner, "attempt": 1, "export_memory": 2**30, "export_disk": 2**40}
-    with (tmp_path / "log").open("w") as log:
-        pod = LocalExportPod(placement.model_copy(update=sized), tmp_path, log.fileno())
-        pod.thread.run()
+
+    pod = export_pod_alone(job_in(tmp_path), export_memory=2**30, export_disk=2**40)
 
     assert pod.failure.reason == "ExportPodTooSmall"
     assert pod.work.report().export.memory_bytes > 2**30
     assert not (tmp_path / "out/merged").exists()
+
+
+def test_the_export_pod_alone_releases_what_the_sidecar_has_rejected_once_the_gate_is_lowered(job_in, tmp_path):
+    def gated(at_most):
+        gate = [{"metric": "evalLoss", "atMost": at_most}]
+        return job_in(tmp_path, data={"validationFraction": 0.2}, evaluation={"gate": gate}, output={"uri": "out"})
+
+    assert "error: GateFailed" in run_job(gated(0.001), code=1).log
+
+    pod = export_pod_alone(gated(100))
+
+    assert pod.failure is None
+    assert pod.work.report().artifact.step == 4
+    results.assert_complete(tmp_path / "out/final")
