@@ -72,7 +72,7 @@ def main() -> None:
         adapter_memory, _ = measure([*tunelet, lora, adapter])
         print(f"{size / 1e9:.1f} GB of weights; converting their adapter takes {adapter_memory / 1e6:,.0f} MB\n")
         print("| | peak memory | the peer's | time | the peer's |\n|---|---|---|---|---|")
-        tasks = (("convert", full, []), ("merge", adapter, ["--merged"]), ("gguf", adapter, ["--gguf", "q8_0"]))
+        tasks = (("convert", full, ()), ("merge", adapter, ("--merged",)), ("gguf", adapter, ("--gguf", "q8_0")))
         for task, source, options in tasks:
             ours = []
             peers = []

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer, Gemma3Config, Gemma3ForConditionalGenera
 from tests.kit import llama_cpp, tiny, vocabularies
 from tests.kit.llama_cpp import CONVERSATION
 from tests.kit.manifests import spec_of
-from tests.kit.tokenizers import from_hub
+from tests.kit.tokenizers import from_hub, with_template
+from tunelet_data.chat.defaults import save_tokenizer
 from tunelet_data.chat.templates import TEMPLATES
 from tunelet_sidecar.export.gguf.writer import write_gguf
 
@@ -54,7 +55,7 @@ CASES = {
     "gemma3-multimodal": ("gemma3", GEMMA_3, vocabularies.gemma),
     "granite": ("granite", GRANITE, granite),
 }
-QUICK = ("llama-3", "llama-without-bos", "qwen3", "gemma3-multimodal")
+QUICK = ("llama-3", "qwen3", "gemma3-multimodal")
 IN_OLLAMA = ("llama-3", "llama-without-bos", "qwen3", "gemma2", "gemma3")
 
 
@@ -88,6 +89,19 @@ def test_llama_cpp_makes_the_same_prompt_and_the_same_answer(case, tmp_path):
     model, tokenizer = converted(case, tmp_path)
     with llama_cpp.llama_server(tmp_path / "gguf/model.gguf", tmp_path) as request:
         llama_cpp.assert_same_answer(request, model, tokenizer, CONVERSATION)
+
+
+def test_llama_cpp_does_not_override_the_jobs_template_arguments(tmp_path):
+    spec = spec_of(method="full", data={"templateArguments": {"enable_thinking": False}})
+    tokenizer = with_template("qwen3")
+    tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    save_tokenizer(tokenizer, spec.data, date.today(), tmp_path)
+    write_gguf(tmp_path, tmp_path, spec, date.today(), "f16", tmp_path / "gguf")
+    with llama_cpp.llama_server(tmp_path / "gguf/model.gguf", tmp_path) as request:
+        prompt = request("/apply-template", {"messages": CONVERSATION})["prompt"]
+    options = {"add_generation_prompt": True, "tokenize": False}
+    assert prompt == tokenizer.apply_chat_template(CONVERSATION, enable_thinking=False, **options)
+    assert prompt != tokenizer.apply_chat_template(CONVERSATION, **options)
 
 
 @everything
