@@ -177,6 +177,8 @@ class ScoredWith(Record):
     """A digest of the graders and their settings."""
     rows: str
     """A digest of the prompts and the references."""
+    test_files: str | None = None
+    """A digest of the files of `data.test`, which a pod can check without tokenizing."""
 
 
 class Receipt(Record):

@@ -49,6 +49,12 @@ async def start(settings: kopf.OperatorSettings, memo: kopf.Memo, **_: Any) -> N
     await memo.manager.start(os.environ["POD_IP"])
 
 
+@kopf.on.login()
+def log_in(**kwargs: Any) -> kopf.ConnectionInfo | None:
+    """Uses the pod's service account. Left to itself, kopf would import the `kubernetes` package for that."""
+    return kopf.login_with_service_account(**kwargs)
+
+
 @kopf.on.cleanup()
 async def stop(memo: kopf.Memo, **_: Any) -> None:
     """Stops the manager, which releases the Lease."""

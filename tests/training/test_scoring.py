@@ -13,6 +13,8 @@ from tests.kit.forked import run_job
 from tests.kit.gang import layout
 from tests.kit.local import write_job
 from tests.kit.scoring import TEST, TRAIN, TRAINING, chat
+from tunelet_api.reasons import JobError
+from tunelet_sidecar.export.program import ExportPod
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_matmuls")]
 
@@ -107,7 +109,10 @@ def test_a_failed_gate_releases_nothing_and_an_edit_judges_again_without_trainin
 
     manifest = (out / "final/manifest.json").read_bytes()
     assert "was released under an earlier gate" in run_job(gated(0.7), code=1).log
-    assert "final/ was released before these graders were set" in run_job(gated(0.6)).log
+    assert "Its graders or test data were others" in run_job(gated(0.6), code=1).log
+    (out / "checkpoints").rename(out / "moved")
+    assert "final/ was released before these graders" in run_job(job(output={"uri": "out", "overwrite": True})).log
+    (out / "moved").rename(out / "checkpoints")
     assert (out / "final/manifest.json").read_bytes() == manifest
     assert run_job(job(output={"uri": "out", "overwrite": True})).last_step == 0
     assert scoring.scores(out / "final") == rejected
@@ -192,3 +197,20 @@ def test_a_preference_job_is_scored_on_its_chosen_answers(tiny_model, tmp_path):
     scores = scoring.scores(final)
     assert scores["evalLoss"]["base"] == pytest.approx(math.log(2), abs=1e-4)
     assert scores["evalRewardAccuracy"] == {"tuned": results.metrics(final)[-1]["evalRewardAccuracy"]}
+
+
+def test_an_export_pod_does_not_judge_scores_of_test_data_that_has_changed(tiny_model, files, tmp_path):
+    sections = {
+        "data": {"test": [scoring.save(tmp_path / "test.jsonl", TEST)]},
+        "training": TRAINING | {"maxSteps": 1},
+        "evaluation": {"maxNewTokens": 2, "gate": [{"metric": "exact", "atLeast": 1}]},
+    }
+    pods = gang.work_dirs(tmp_path, tiny_model, files["train"][0], sections)
+    gang.stage_and_launch(pods)
+    with pytest.raises(JobError, match="is not released"):
+        gang.publish(pods)
+    with pytest.raises(JobError, match="is not released"):
+        ExportPod(pods[0]).run()
+    scoring.save(tmp_path / "test.jsonl", TEST[1:])
+    with pytest.raises(JobError, match="has not been scored with these graders and this data"):
+        ExportPod(pods[0]).run()

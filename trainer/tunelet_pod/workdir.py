@@ -60,6 +60,8 @@ class Staged(Record):
     memory: int | None = None
     """The trainer container's memory limit in bytes. Only `stage` gets it in its environment."""
     preflight: Preflight | None = None
+    test_digest: str | None = None
+    """Of the files of `data.test`."""
     needs_scores: bool = False
     """Whether the job has graders, and the output lacks their scores of the result."""
     is_dataset_stored: bool = False

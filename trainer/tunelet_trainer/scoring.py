@@ -148,5 +148,6 @@ class Scorer:
         (folder / SCORES_FILE).write_bytes(encode_scores(compare(self._base_grades, grades)))
         write_predictions(folder / PREDICTIONS, self._rows, baseline.answers, texts, self._base_grades, grades)
         scored_with = ScoredWith(step=step, settings=settings_digest(self._spec), rows=self._work.scoring_rows_digest())
+        scored_with.test_files = self._work.staged.test_digest
         write(folder / SCORED_WITH, scored_with)
         self._work.release_scores()

@@ -150,7 +150,11 @@ def _attempt(
                 return report, failure
             export_pod = LocalExportPod(_export_placement(pods[0].work.placement, Path(root)), directory, log)
             exported, failure = _run_pods([export_pod], signals, console)
-            return report.model_copy(update={"artifact": exported.artifact, "published": exported.published}), failure
+            report.artifact = exported.artifact
+            report.published = exported.published
+            report.scores = exported.scores or report.scores
+            report.notices = list(dict.fromkeys([*(exported.notices or ()), *(report.notices or ())])) or None
+            return report, failure
     except OSError as error:
         return Report(), failure_of(error, "tunelet run")
     finally:

@@ -176,7 +176,8 @@ def _result_of_job(cluster: Client, name: str, folder: str, endpoint: str | None
         raise UserError(f"{name} has no result: it is new")
     job = as_run(found.manifest)
     uri = job["spec"]["output"]["uri"].rstrip("/")
-    if not status.artifact and not folder.startswith(EXPORTS):
+    # The export pod's job may have its result, and yet have failed to push it or be adding to it.
+    if not status.artifact and not status.export and not folder.startswith(EXPORTS):
         message = f"{name} has no result: it is {status.phase}"
         if status.checkpoint and job["spec"]["checkpoint"]["export"] == "every":
             message += f"; --step {status.checkpoint.step} takes its last checkpoint"

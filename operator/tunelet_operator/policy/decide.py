@@ -79,6 +79,8 @@ def decide(observed: Observed, config: Config) -> Plan:
         status.restarts_without_progress = None
     is_retried = plan.draft.edited or defaults.predates_defaults(status, observed.owner)
     defaults.record(status, observed.owner, config.job_defaults, plan.draft.edited)
+    if edits.needs_newer_image(plan.draft, observed.owner):
+        status.trainer_image = None
     if edits.is_trained_and_finished(status):
         if not edits.reopen(plan.draft, observed.owner):
             _clean_up(plan, observed)

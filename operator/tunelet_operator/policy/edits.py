@@ -17,6 +17,10 @@ _EDITED = Failure(
     reason=Reason.SPEC_CHANGED.value,
     message="The formats, the destinations or the scoring have changed. Nothing is trained again.",
 )
+_NOT_IN_EVERY_IMAGE = (
+    *(("output", "gguf"), ("output", "publish"), ("data", "test")),
+    *(("evaluation", "graders"), ("evaluation", "gate")),
+)
 
 
 def is_trained_and_finished(status: Status) -> bool:
@@ -58,3 +62,11 @@ def reopen(draft: StatusDraft, owner: Object) -> bool:
     status.trainer_image = None  # The image that trained may not know the new fields.
     draft.restart(_EDITED)
     return True
+
+
+def needs_newer_image(draft: StatusDraft, owner: Object) -> bool:
+    """Returns whether an edit has set result fields that the image with which the job began may not know."""
+    if not draft.edited or draft.status.result_digest == result_digest(owner):
+        return False
+    spec = owner["spec"]
+    return any(spec.get(section, {}).get(name) is not None for section, name in _NOT_IN_EVERY_IMAGE)

@@ -181,3 +181,15 @@ def test_only_stage_and_the_export_pod_get_a_destinations_secret():
 
     assert readers(FakeCluster(**output(publish=[IMAGE])).jobs[0]) == ["stage"]
     assert readers(started_by(succeeded(), DONE, **output(publish=[IMAGE]))[0]) == ["export"]
+
+
+@pytest.mark.parametrize(("edit", "image"), [(gate(0.5), "trainer:2"), (output(merged=True), "trainer:1")])
+def test_a_running_job_leaves_its_image_only_for_fields_that_it_may_not_know(edit, image):
+    cluster = FakeCluster(**VALIDATED)
+    cluster.step(pod(0), pod(1))
+    cluster.image = "trainer:2"
+    cluster.edit(**edit)
+    cluster.step(pod(0), pod(1))
+    cluster.step()
+    cluster.step()
+    assert cluster.jobs[-1]["spec"]["template"]["spec"]["containers"][0]["image"] == image

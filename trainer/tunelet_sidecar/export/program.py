@@ -22,13 +22,14 @@ from tunelet_sidecar.export.sizing import export_size
 from tunelet_sidecar.export.takeover import take_lock
 from tunelet_sidecar.output import lock, prepared
 from tunelet_sidecar.output.folders import Output
-from tunelet_sidecar.output.scores import awaits_scores, final_scores, has_other_graders
+from tunelet_sidecar.output.scores import awaits_scores, final_scores, is_scored_again, scored_with
 from tunelet_sidecar.push.destinations import push_all
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.reporter import StorageReporter
 from tunelet_sidecar.sidecar.server import serve_status
 from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
 from tunelet_sidecar.stage.finished import missing_formats
+from tunelet_sidecar.stage.inputs import digest_of_test_data, fetch_test_data
 from tunelet_sidecar.stage.prepare import restore_run
 from tunelet_sidecar.storage import open_store
 
@@ -115,11 +116,11 @@ class ExportPod:
     def _check_scores(self, final: Manifest | None) -> None:
         """Raises if the trainer has to score the result again, or if a released one misses the gate as it is now."""
         if final is None:
-            is_outdated = awaits_scores(self._output, self._spec)
+            is_outdated = awaits_scores(self._output, self._spec) or self._has_other_test_data()
         else:
-            is_outdated = self._spec.output.overwrite and has_other_graders(self._output, self._spec)
+            is_outdated = is_scored_again(self._output, self._spec, final)
         if is_outdated:
-            raise JobError(Reason.SCORES_OUTDATED, "The result has not been scored with these graders")
+            raise JobError(Reason.SCORES_OUTDATED, "The result has not been scored with these graders and this data")
         if final is None:
             return
         scores = final_scores(self._output, final)
@@ -127,6 +128,15 @@ class ExportPod:
         for notice in final_notices(self._output, self._spec, scores):
             self._reporter.set_notice(notice)
         judge_final(self._output, self._spec, final)
+
+    def _has_other_test_data(self) -> bool:
+        """Whether the test files were changed in place since scoring. If they are gone, the scores stand."""
+        record = scored_with(self._output, self._spec) if self._spec.data.test else None
+        with suppress(JobError):
+            if record:
+                files, _ = fetch_test_data(self._spec, self._work.inputs)
+                return digest_of_test_data(files) != record.test_files
+        return False
 
     def _complete(self, publisher: Publisher) -> None:
         output = self._output

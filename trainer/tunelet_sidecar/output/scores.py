@@ -20,7 +20,7 @@ from tunelet_api.stored import (
     parse_metrics,
     step_folder,
 )
-from tunelet_pod.workdir import WorkDir
+from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.output.reader import OutputReader
 
@@ -39,11 +39,12 @@ def awaits_scores(output: OutputReader, spec: Spec) -> bool:
     return bool(spec.graders) and scored_with(output, spec) is None
 
 
-def delete_outdated(work: WorkDir, output: Output, is_trained: bool, guard: Guard) -> None:
+def delete_outdated(work: WorkDir, output: Output, staged: Staged, is_trained: bool, guard: Guard) -> None:
     """Deletes the last verdict, and the scores too unless they are those of this job's result, rows and graders."""
     output.empty(REJECTED, guard)
     record = scored_with(output, work.job.spec) if is_trained and work.job.spec.graders else None
-    if record is None or record.rows != work.scoring_rows_digest() or _is_damaged(output):
+    has_same_rows = record and (record.rows, record.test_files) == (work.scoring_rows_digest(), staged.test_digest)
+    if not has_same_rows or _is_damaged(output):
         output.empty(SCORES, guard)
 
 
@@ -74,3 +75,12 @@ def has_other_graders(output: OutputReader, spec: Spec) -> bool:
         return False
     record = output.read(f"{FINAL}/{SCORED_WITH}", ScoredWith)
     return record is None or record.settings != settings_digest(spec)
+
+
+def is_scored_again(output: OutputReader, spec: Spec, final: Manifest) -> bool:
+    """Returns whether `final/` gives way to other graders: with `overwrite`, and if that needs no training."""
+    if not (spec.output.overwrite and has_other_graders(output, spec)):
+        return False
+    metrics = output.store.read(f"{FINAL}/{METRICS}")
+    last_step = len(parse_metrics(metrics.content)) if metrics else final.step
+    return all(output.manifest(step_folder(CHECKPOINTS, step)) for step in (final.step, last_step))

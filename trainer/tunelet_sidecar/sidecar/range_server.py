@@ -125,7 +125,10 @@ class RangeServer(socketserver.ThreadingUnixStreamServer):
 def fetch_best_checkpoint(work: WorkDir, output: Output) -> None:
     """Downloads all but the shards of the checkpoint that the trainer waits for, if it does and that is stored."""
     step = work.awaited_best_step()
-    if step is None or work.has_best_checkpoint() or not output.manifest(step_folder(CHECKPOINTS, step)):
+    if step is None or work.has_best_checkpoint():
+        return
+    # Checkpoints are stored in order. Once the last is, a missing best one is an error.
+    if not any(output.manifest(step_folder(CHECKPOINTS, stored)) for stored in (step, work.last_step())):
         return
     incomplete = work.best.with_suffix(".incomplete")
     fetch_checkpoint(output, step, incomplete)

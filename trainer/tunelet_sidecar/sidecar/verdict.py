@@ -12,7 +12,7 @@ from tunelet_pod.process import log
 from tunelet_sidecar.output.reader import OutputReader
 from tunelet_sidecar.output.scores import final_scores, has_other_graders, scored_with, validation_scores
 
-_SCORE_AGAIN = "Use `tunelet eval`, or set output.overwrite to score it again and replace it, without training"
+_SCORE_AGAIN = "Use `tunelet eval` or, while its checkpoints exist, set output.overwrite to score it again"
 
 
 def gather_scores(output: OutputReader, spec: Spec, metrics: bytes, step: int, last_step: int, target: Path) -> Scores:
@@ -55,11 +55,15 @@ def rejection(output: OutputReader, spec: Spec, scores: Scores, step: int) -> Jo
 
 def judge_final(output: OutputReader, spec: Spec, final: Manifest) -> None:
     """Raises if a finished job's result misses the gate as it is now. A server may be loading it, so it stays."""
-    missed = missed_thresholds(spec, final_scores(output, final))
+    scores = final_scores(output, final)
+    advice = ""
+    if has_other_graders(output, spec):  # Then a score under a grader's name is not that grader's.
+        for grader in spec.graders:
+            scores.pop(grader.metric, None)
+        advice = f". Its graders or test data were others. {_SCORE_AGAIN}"
+    missed = missed_thresholds(spec, scores)
     if missed:
-        released = f"{output.store.uri(FINAL)} was released under an earlier gate, and is left as it is"
-        if has_other_graders(output, spec):
-            released += f". {_SCORE_AGAIN}"
+        released = f"{output.store.uri(FINAL)} was released under an earlier gate, and is left as it is{advice}"
         raise JobError(Reason.GATE_FAILED, f"Nothing more is published: {'; '.join(missed)}. {released}")
 
 

@@ -64,7 +64,8 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
         step = origin.manifest.step
         notices = origin.notices
         log.info("Resuming from step %d of %s", step, spec.checkpoint.resume_from)
-    scores.delete_outdated(work, output, step >= staged.total_steps or bool(early_stop(work, staged, step)), guard)
+    is_trained = step >= staged.total_steps or bool(early_stop(work, staged, step))
+    scores.delete_outdated(work, output, staged, is_trained, guard)
     if not staged.is_dataset_stored:
         notices = [*notices, *prepared.store(output, dataset_digest(provenance), work.prepared, provenance, guard)]
 

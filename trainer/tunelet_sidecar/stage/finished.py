@@ -9,7 +9,7 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.output import format_folders, lock
 from tunelet_sidecar.output.folders import Output
-from tunelet_sidecar.output.scores import final_scores, has_other_graders
+from tunelet_sidecar.output.scores import final_scores, is_scored_again
 from tunelet_sidecar.sidecar.handover import hand_over, hand_over_pushes, uses_export_pod
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
@@ -29,7 +29,7 @@ def find_result(
     """
     if found.final is None or not found.final.provenance.is_same_run(resumed_run):
         return None
-    if spec.output.overwrite and has_other_graders(output, spec):
+    if is_scored_again(output, spec, found.final):
         return None
     modified = output.altered(FINAL, found.final.files)
     # Checksums read every file. Without `overwrite` a mismatch fails the job, and pod 0's failure is enough.

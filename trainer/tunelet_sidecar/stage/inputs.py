@@ -83,9 +83,19 @@ def fetch_inputs(
     and a run that began with those goes on with them.
     """
     inputs = _fetch_as_trained(spec, downloads, pinned, earlier_digests)
+    test, skipped = fetch_test_data(spec, downloads)
+    return replace(inputs, test=test, skipped=[*inputs.skipped, *skipped]) if test else inputs
+
+
+def fetch_test_data(spec: Spec, downloads: Path) -> tuple[list[DataFile], list[str]]:
+    """Returns the files of `data.test`, and notices about those that are skipped."""
     fetcher = Fetcher(spec, downloads / "test", commits={})  # Test data may be newer than the run's pinned commit.
-    test = fetcher.data(spec.data.test or ())
-    return replace(inputs, test=test, skipped=[*inputs.skipped, *fetcher.notices]) if test else inputs
+    return fetcher.data(spec.data.test or ()), fetcher.notices
+
+
+def digest_of_test_data(files: list[DataFile]) -> str | None:
+    """Returns the fingerprint of the test files' contents, if there are any."""
+    return identity.digest([sha256_of(file.path) for file in files]) if files else None
 
 
 def _fetch_as_trained(

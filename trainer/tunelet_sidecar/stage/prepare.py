@@ -19,7 +19,7 @@ from tunelet_pod.process import log
 from tunelet_pod.workdir import Staged, WorkDir
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.stage.dataset import DatasetPipeline
-from tunelet_sidecar.stage.inputs import Inputs, fetch_inputs
+from tunelet_sidecar.stage.inputs import Inputs, digest_of_test_data, fetch_inputs
 from tunelet_sidecar.stage.model_files import ModelSource, stage_model
 from tunelet_sidecar.stage.provenance import check_model, model_checksums, model_fingerprint
 from tunelet_sidecar.stage.stored_dataset import (
@@ -99,6 +99,7 @@ def prepare_run(
     provenance.model_version = model.version
     staged = _staged(work, provenance, model, record)
     staged.preflight = result
+    staged.test_digest = digest_of_test_data(inputs.test)
     staged.is_dataset_stored = stored is not None
     return staged, notices
 
