@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -95,7 +96,9 @@ class FineTuneJob:
         try:
             return tunelet_api.spec.FineTuneJob.model_validate(self.manifest)
         except ValidationError as error:
-            raise manifest_error(location, explain(error)) from None
+            count = error.error_count()
+            problems = explain(error) if count == 1 else f"{count} errors\n{textwrap.indent(explain(error), '  ')}"
+            raise manifest_error(location, problems) from None
 
     @property
     def name(self) -> str:

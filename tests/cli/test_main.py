@@ -69,6 +69,18 @@ def test_validate_and_the_operator_need_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_each_error_has_a_line_with_the_name_that_was_meant(tmp_path):
+    sections = {"lora": {"r": 4, "target_modules": ["q_proj"]}, "training": {"learning_rate": 1, "leraningRate": 1}}
+    (tmp_path / "job.yaml").write_text(json.dumps(manifest(**sections)))
+    assert tunelet("validate", "job.yaml", code=1, cwd=tmp_path).stderr.splitlines() == [
+        "error: job.yaml: 4 errors",
+        "  spec.lora.r: no such field; did you mean lora.rank?",
+        "  spec.lora.target_modules: no such field; did you mean lora.targets?",
+        "  spec.training.learning_rate: no such field; did you mean training.learningRate?",
+        "  spec.training.leraningRate: no such field; did you mean training.learningRate?",
+    ]
+
+
 def test_the_users_errors_exit_with_1(tmp_path):
     assert "No such file" in tunelet("validate", tmp_path / "absent.yaml", code=1).stderr
     assert "--nope" in tunelet("validate", "--nope", code=1).stderr

@@ -46,7 +46,7 @@ def fill_in(job: FineTuneJob, namespace: str, defaults: JobDefaults | None) -> t
     except JobError as error:
         return job.spec, [Finding(Level.ERROR, "output", str(error), "Set output.uri.")]
     except ValidationError as error:
-        message = f"with the chart's jobDefaults, {explain(error)}"
+        message = f"with the chart's jobDefaults, {explain(error, '; ')}"
         return job.spec, [Finding(Level.ERROR, "manifest", message, "Set output.uri and storage.")]
     if job.spec.output.uri:
         return spec, []

@@ -182,7 +182,7 @@ def check(spec: Spec, nodes: list[Object]) -> Iterator[Finding]:
         pod = _PodTemplate.model_validate(spec.pod_template).spec
         requested = _requested(spec, pod)
     except ValidationError as error:
-        yield Finding(Level.ERROR, _SUBJECT, f"podTemplate.{explain(error)}", "Correct the manifest.")
+        yield Finding(Level.ERROR, _SUBJECT, f"podTemplate.{explain(error, '; ')}", "Correct the manifest.")
         return
     except ValueError as error:
         yield Finding(Level.ERROR, _SUBJECT, f"a GPU limit: {error}", "Correct the manifest.")

@@ -127,9 +127,9 @@ def _handle_invalid_spec(plan: Plan, observed: Observed, error: ValidationError)
     The API server accepts such a field only if the CRD is newer than this operator, so the pods keep running.
     """
     if any(detail["type"] == "extra_forbidden" for detail in error.errors()):
-        plan.draft.wait(JobError(Reason.OPERATOR_OUTDATED, explain(error)), scheduled=True)
+        plan.draft.wait(JobError(Reason.OPERATOR_OUTDATED, explain(error, "; ")), scheduled=True)
     else:
-        _fail(plan, observed, JobError(Reason.INVALID_SPEC, explain(error)))
+        _fail(plan, observed, JobError(Reason.INVALID_SPEC, explain(error, "; ")))
 
 
 def _clean_up(plan: Plan, observed: Observed) -> None:
