@@ -29,6 +29,7 @@ BUCKET = "tunelet"
 ACCESS_KEY = "throwaway-access-key"
 SECRET_KEY = "throwaway-secret-key"
 STORAGE = {"endpoint": f"http://s3.{NAMESPACE}:9000", "secretName": "s3"}
+OUTPUT_PREFIX = f"s3://{BUCKET}/jobs"
 
 
 class Client:
@@ -131,7 +132,9 @@ def installed(cluster: Cluster) -> Iterator[Installation]:
         client.run("kubectl", "apply", "--filename=-", stdin=server)
         images = f"operator.image={cluster.operator_image},trainer.image={cluster.trainer_image}"
         chart = str(CHECKOUT / "charts/tunelet")
-        client.run("helm", "upgrade", "--install", "tunelet-test", chart, "--set", images, "--wait", "--timeout=5m")
+        defaults = json.dumps({"outputPrefix": OUTPUT_PREFIX, "storage": STORAGE})
+        values = (f"--set={images}", f"--set-json=jobDefaults={defaults}")
+        client.run("helm", "upgrade", "--install", "tunelet-test", chart, *values, "--wait", "--timeout=5m")
         client.kubectl("rollout", "status", "deployment/s3", "--timeout=5m")
         with _forwarded_s3_port(client) as port:
             installation = Installation(client, port)

@@ -35,8 +35,7 @@ kubectl explain ftj.spec.training.learningRate
 ```
 
 A job needs only `model.uri`, `data.train` or `data.sources`, and `output.uri` unless the cluster has
-[a default](install.md#defaults-for-jobs). To change a field that is marked
-immutable, delete the job and apply it again."""
+[a default](install.md#defaults-for-jobs). [Editing a job](operating.md#editing-a-job) says what can change when."""
 
 
 def crd_yaml() -> str:

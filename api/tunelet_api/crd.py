@@ -24,6 +24,15 @@ _WIDE_COLUMNS = (
     ("Output", "string", ".status.outputUri"),
 )
 
+_HAS_FAILED = "oldSelf.status.phase == 'Failed'"
+# Steps that no checkpoint holds are gone once the job has failed. Until then, its pods would store them as they stop.
+_HAS_BEGUN = (
+    "has(oldSelf.status) && has(oldSelf.status.phase) && ("
+    "has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) "
+    "|| oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] "
+    "|| (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0))"
+)
+
 
 def _add_rules(schema: Schema, rules: Iterable[Rule]) -> None:
     for rule in rules:
@@ -63,20 +72,24 @@ def _structural(node: Schema, definitions: Schema, with_defaults: bool) -> Schem
     return node
 
 
-def _make_immutable(schema: Schema, field: str) -> None:
-    """Adds the rule that forbids changing a field.
+def _edit_rule(field: str) -> Schema:
+    """Returns the rule that forbids changing a field once training has begun.
 
-    It is set on the parent, because a rule on the field itself does not run when the field is added or removed.
+    It is set on the whole object, because only there can a rule read the status.
     """
-    section, _, name = field.rpartition(".")
-    parent = schema["properties"][section] if section else schema
-    parent.setdefault("x-kubernetes-validations", []).append(
-        {
-            "rule": f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name})",
-            "message": f"{field} is immutable: delete the job and apply it again, or apply one with another name",
-        }
-    )
-    parent["properties"][name]["description"] += " Immutable."
+    new = f"self.spec.{field}"
+    old = f"oldSelf.spec.{field}"
+    allowed = [f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))", f"!({_HAS_BEGUN})"]
+    message = f"{field} is immutable once training has begun: apply a job with another name and another output"
+    if field in identity.LENGTH:
+        is_raised = f"has({new}) && has({old}) && {new} > {old}"
+        message = f"once training has begun, {field} can only be raised, and not with output.overwrite"
+        if field == "training.epochs":
+            is_raised += " && !has(self.spec.training.maxSteps)"
+            message += " or training.maxSteps"
+        # A failed job may go back to its earlier length. With `overwrite`, its pods would delete the result.
+        allowed.append(f"(!self.spec.output.overwrite && (({is_raised}) || {_HAS_FAILED}))")
+    return {"rule": " || ".join(allowed), "message": message, "fieldPath": f".spec.{field}"}
 
 
 def spec_schema() -> Schema:
@@ -85,7 +98,10 @@ def spec_schema() -> Schema:
     schema = _structural(source, source.pop("$defs"), with_defaults=True)
     _add_rules(schema, (*spec.Spec.rules, *spec.CLUSTER_RULES))
     for field in identity.IMMUTABLE:
-        _make_immutable(schema, field)
+        section, _, name = field.rpartition(".")
+        parent = schema["properties"][section] if section else schema
+        note = "Can only be raised" if field in identity.LENGTH else "Immutable"
+        parent["properties"][name]["description"] += f" {note} once training has begun."
     return schema | {"description": "What to train, on what, and where the result goes."}
 
 
@@ -108,6 +124,7 @@ def crd() -> Schema:
         "description": "Fine-tunes a language model and publishes the result in object storage.",
         "required": ["spec"],
         "properties": {"spec": spec_schema(), "status": status_schema()},
+        "x-kubernetes-validations": [_edit_rule(field) for field in identity.IMMUTABLE],
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",

@@ -1,6 +1,6 @@
 """A job's identity: the fields that decide what it learns.
 
-They are immutable, and an output belongs to one set of their values.
+They are immutable once training has begun, and an output belongs to one set of their values. Only the length may grow.
 """
 
 import hashlib
@@ -56,6 +56,7 @@ FIELDS = (
     "evaluation.keepBest",
     "evaluation.earlyStopping",
 )
+LENGTH = ("training.epochs", "training.maxSteps")
 IMMUTABLE = (*FIELDS, "output.uri")
 
 
@@ -94,6 +95,18 @@ def settings(spec: Spec) -> dict[str, Any]:
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     """Returns the names of the fields in which two results of `settings` differ."""
     return sorted(field for field in theirs.keys() | ours.keys() if theirs.get(field) != ours.get(field))
+
+
+def is_longer(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """Returns whether one result of `settings` is the other with only the length of training raised."""
+    if not set(differences(theirs, ours)) <= set(LENGTH):
+        return False
+    our_steps = ours.get("training.maxSteps")
+    their_steps = theirs.get("training.maxSteps")
+    if our_steps or their_steps:
+        return bool(our_steps and their_steps and our_steps > their_steps)
+    default = _DEFAULTS.training.epochs
+    return bool(ours.get("training.epochs", default) > theirs.get("training.epochs", default))
 
 
 def without_source_names(settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ class Retry(Enum):
     """How the operator's retry rule (`policy/retry.py`) treats a reason. The values are the text of the docs' table."""
 
     NEVER = "fails at once"
-    REAPPLY = "fails at once; the fix may be in an immutable field"
+    REAPPLY = "fails at once; the fix may be in a field that a checkpoint makes immutable"
     COUNTED = "restarts, up to `run.backoffLimit` times"
     COUNTED_ONCE_STAGED = "fails at once or, if it has ever got past staging, restarts up to `run.backoffLimit` times"
     FREE = "restarts, using no retry"
@@ -67,6 +67,11 @@ class Reason(StrEnum):
     OUTPUT_TOO_NEW = "OutputTooNew", Retry.NEVER, "Upgrade Tunelet, or choose another output.uri."
     CHECKPOINT_INVALID = "CheckpointInvalid", Retry.NEVER, "Restore the checkpoint, or choose another output.uri."
     RESUME_REFUSED = "ResumeRefused", Retry.NEVER, "Check checkpoint.resumeFrom, or start from lora.initFrom instead."
+    EXTENSION_REFUSED = (
+        "ExtensionRefused",
+        Retry.NEVER,
+        "Set the length of training back. A new job can start from the result, through lora.initFrom or model.uri.",
+    )
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
     GRADER_FAILED = "GraderFailed", Retry.NEVER, "Edit evaluation.graders. No step is trained again."
     GATE_FAILED = (

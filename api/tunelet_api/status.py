@@ -79,6 +79,10 @@ class Status(Facts):
     finished job again."""
     observed_generation: int | None = None
     """Generation of the job that the operator last reconciled."""
+    observed_length: str | None = None
+    """`training.maxSteps`, or else `training.epochs`, as last reconciled. After a change, the job trains again."""
+    first_attempt_at_length: int | None = None
+    """The first attempt since that length was changed. A result of an earlier one no longer counts."""
     restarts: int = 0
     """Attempts before the current one, whatever ended them."""
     retries: int = 0

@@ -39,6 +39,7 @@ MERGED: Final = "merged"
 GGUF: Final = "gguf"
 GGUF_MODEL: Final = "model.gguf"
 MODELFILE: Final = "Modelfile"
+PREVIOUS: Final = "previous"
 STACKS: Final = "stacks"
 TENSORBOARD: Final = "tensorboard"
 
@@ -123,6 +124,8 @@ class Provenance(Record):
     """How many of the files behind `data_digest` are trained on. The validation files follow them."""
     data_revisions: dict[str, str] | None = None
     """The commit of each `hf://` repository among the inputs, by `owner/name@revision`."""
+    extended_after: list[int] | None = None
+    """The steps after which the length of training was raised. Those before had another learning rate schedule."""
 
     def run(self) -> dict[str, Any]:
         """Returns the fields that every release writes, which tell one run from another."""

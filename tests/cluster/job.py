@@ -32,18 +32,21 @@ def _with_small_requests(spec):
 
 
 class Job:
-    """Applies a job with an output of its own. Each section is laid over `inputs`."""
+    """Applies a job with an output of its own. Each section is laid over `inputs`, and None removes one."""
 
     def __init__(self, client, inputs, name=None, labels=None, default_requests=False, **sections):
         unique = uuid.uuid4().hex[:8]
         self.client = client
         self.name = name or f"job-{unique}"
         self.output = f"s3://{BUCKET}/out/{unique}"
-        output = {"uri": self.output} | sections.pop("output", {})
+        output = sections.pop("output", {})
+        if output is not None:
+            output = {"uri": self.output} | output
         applied = manifest(self.name, **(inputs | {"output": output} | sections))
         applied["metadata"]["labels"] = labels or {}
         if not default_requests:
             applied["spec"] = _with_small_requests(applied["spec"])
+        self.applied = applied
         self.object = json.loads(client.apply(applied, "--output=json"))
         self.uid = self.object["metadata"]["uid"]
         self.selector = f"--selector=tunelet.dev/uid={self.uid}"

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from devcluster import DevclusterError
-from tests.cluster.job import UNSCHEDULABLE
 from tests.cluster.refusals import refusals
 from tests.kit.manifests import BROKEN_RULES, manifest, mixed
 from tests.kit.parts import CHECKOUT
@@ -61,20 +60,13 @@ def test_apply_accepts_every_example_that_is_for_a_cluster(client, example):
         assert example.name == "local.yaml"
 
 
-def test_only_fields_that_do_not_change_the_result_can_be_edited(start):
-    job = start(training={"warmupSteps": 2}, **UNSCHEDULABLE)
-    edit = job.edit
+def test_only_fields_that_do_not_change_the_result_can_be_edited_once_a_job_has_trained(client, undisturbed):
+    def edit(**spec):
+        patch = f"--patch={json.dumps({'spec': spec})}"
+        client.kubectl("patch", "ftj", undisturbed.job.name, "--type=merge", patch, "--dry-run=server")
+
     edit(training={"microBatchTokens": 64}, data={"packing": False}, checkpoint={"keep": 1})
-    edit(parallel={"strategy": "deepspeed", "deepspeed": {"config": {"zero_optimization": {"overlap_comm": True}}}})
-    for section, field, value in [
-        ("lora", "rank", 4),
-        ("lora", "rankPattern", {"q_proj": 4}),
-        ("model", "quantization", {"bits": 4}),
-        ("training", "maxSteps", 3),
-        ("training", "warmupSteps", None),
-        ("data", "columns", {"prompt": 0}),
-        ("output", "uri", "s3://elsewhere/out"),
-    ]:
+    for section, field, value in [("lora", "rank", 2), ("output", "uri", "s3://elsewhere/out")]:
         with pytest.raises(DevclusterError, match=f"{section}.{field} is immutable"):
             edit(**{section: {field: value}})
 

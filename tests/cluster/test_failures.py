@@ -31,7 +31,7 @@ def assert_failed_in_stage(job, reason, *phrases):
 
 def test_a_missing_data_file_is_named(start):
     job = start(data={"train": ["s3://tunelet/tiny/nope.csv"]}, parallel={"nodes": 2})
-    assert_failed_in_stage(job, "DataNotFound", "s3://tunelet/tiny/nope.csv", "delete the job and apply it again")
+    assert_failed_in_stage(job, "DataNotFound", "s3://tunelet/tiny/nope.csv", "any field can be edited")
 
 
 def test_a_malformed_row_is_named_by_file_line_and_field(cluster, start, tmp_path):

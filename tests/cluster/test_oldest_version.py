@@ -21,6 +21,8 @@ from tunelet_operator.resources import children
 
 pytestmark = pytest.mark.cluster
 
+SUCCEEDED = {"phase": "Succeeded"}
+
 
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
@@ -46,18 +48,84 @@ def test_every_rule_refuses_what_breaks_it(oldest):
         assert expected in message
 
 
-def test_a_job_gets_its_defaults_and_accepts_edits_only_of_mutable_fields(oldest):
-    stored = json.loads(oldest.apply(manifest(), "--output=json"))
-    assert stored["spec"] == FineTuneJob.model_validate(manifest()).spec.plain()
-    oldest.apply(manifest(parallel={"nodes": 2}))
-    with pytest.raises(DevclusterError, match=r"lora\.rank is immutable"):
-        oldest.apply(manifest(lora={"rank": 4}))
+def write_status(client, name, status):
+    owner = client.get("ftj", name)
+    path = f"{JOBS_PATH}/{name}/status"
+    client.run("kubectl", "replace", f"--raw={path}", "--filename=-", stdin=json.dumps(owner | {"status": status}))
+
+
+def refusal_of_edit(client, name, **spec):
+    """Returns the error for an edit, which is only tried. It is empty if the edit is allowed."""
+    try:
+        client.kubectl("patch", "ftj", name, "--type=merge", "--dry-run=server", "-p", json.dumps({"spec": spec}))
+    except DevclusterError as error:
+        return str(error)
+    return ""
+
+
+@pytest.mark.parametrize("sections", [{}, {"output": None}])
+def test_a_job_gets_the_defaults_of_the_models(oldest, sections):
+    stored = json.loads(oldest.apply(manifest(**sections), "--dry-run=server", "--output=json"))
+    assert stored["spec"] == FineTuneJob.model_validate(manifest(**sections)).spec.plain()
+
+
+def test_any_field_can_be_edited_until_training_has_begun(oldest):
+    oldest.apply(manifest("typo"))
+    edit = {"data": {"train": ["s3://bucket/other.csv"]}, "output": {"uri": None}, "training": {"epochs": 0.5}}
+    assert refusal_of_edit(oldest, "typo", **edit) == ""
+    stepped = {"progress": Progress.at(3, 9, 1.5).plain()}
+    stored = {"checkpoint": {"step": 3, "uri": "s3://bucket/out/3"}}
+    for status, has_begun in [
+        ({"phase": "Staging"}, False),
+        ({"phase": "Restarting", "progress": Progress.at(0, 9, None).plain()}, False),
+        ({"phase": "Failed", **stepped}, False),
+        ({"phase": "Training"}, True),
+        ({"phase": "Suspended", **stepped}, True),
+        ({"phase": "Failed", **stored}, True),
+        (SUCCEEDED, True),
+    ]:
+        write_status(oldest, "typo", status)
+        assert ("data.train is immutable" in refusal_of_edit(oldest, "typo", **edit)) == has_begun, status
+
+
+def test_a_trained_job_accepts_edits_only_of_mutable_fields(oldest):
+    oldest.apply(manifest("trained", training={"warmupSteps": 2}))
+    write_status(oldest, "trained", SUCCEEDED)
+    assert refusal_of_edit(oldest, "trained", parallel={"nodes": 2}, training={"microBatchTokens": 64}) == ""
+    for section, field, value in [
+        ("lora", "rank", 4),
+        ("lora", "rankPattern", {"q_proj": 4}),
+        ("model", "quantization", {"bits": 4}),
+        ("training", "warmupSteps", None),
+        ("data", "columns", {"prompt": 0}),
+        ("output", "uri", "s3://elsewhere/out"),
+    ]:
+        assert f"{section}.{field} is immutable" in refusal_of_edit(oldest, "trained", **{section: {field: value}})
+
+
+def test_the_length_of_a_trained_job_can_only_grow_unless_it_has_failed(oldest):
+    for name, training in {"epochs": {"epochs": 2}, "steps": {"maxSteps": 9}}.items():
+        oldest.apply(manifest(name, training=training))
+        write_status(oldest, name, SUCCEEDED)
+    for name, allowed, *refused in [
+        ("epochs", {"epochs": 2.5}, {"epochs": 1}, {"maxSteps": 99}),
+        ("steps", {"maxSteps": 10}, {"maxSteps": 8}, {"maxSteps": None}, {"epochs": 3}),
+    ]:
+        assert refusal_of_edit(oldest, name, training=allowed) == ""
+        assert "not with output.overwrite" in refusal_of_edit(
+            oldest, name, training=allowed, output={"overwrite": True}
+        )
+        for training in refused:
+            assert "can only be raised" in refusal_of_edit(oldest, name, training=training)
+    write_status(oldest, "epochs", {"phase": "Failed", "checkpoint": {"step": 3, "uri": "s3://bucket/out/3"}})
+    assert refusal_of_edit(oldest, "epochs", training={"epochs": 1}) == ""
 
 
 def test_template_arguments_are_stored_whole_and_are_immutable_at_any_depth(oldest):
     arguments = {"enable_thinking": False, "persona": {"names": ["a", "b"]}}
     job = manifest("arguments", data={"templateArguments": arguments})
     assert json.loads(oldest.apply(job, "--output=json"))["spec"]["data"]["templateArguments"] == arguments
+    write_status(oldest, "arguments", SUCCEEDED)
     oldest.apply(manifest("arguments", data={"templateArguments": arguments, "packing": False}))
     for edit in ({"enable_thinking": True}, {"persona": {"names": ["a", "c"]}}, {"another": 1}):
         with pytest.raises(DevclusterError, match=r"data\.templateArguments is immutable"):
@@ -72,6 +140,7 @@ def test_the_most_sources_with_the_longest_uris_fit_the_budget_of_the_rules_and_
     job = manifest("mixed", data=mixed(*sources, onBadRow="skip"))
     stored = json.loads(oldest.apply(job, "--output=json"))
     assert FineTuneJob.model_validate(stored).spec == FineTuneJob.model_validate(job).spec
+    write_status(oldest, "mixed", SUCCEEDED)
     oldest.apply(manifest("mixed", data=mixed(*sources, onBadRow="skip", packing=False)))
     with pytest.raises(DevclusterError, match=r"data\.sources is immutable"):
         oldest.apply(manifest("mixed", data=mixed(source | {"repeat": 2.5}, *sources[1:], onBadRow="skip")))
@@ -80,9 +149,9 @@ def test_the_most_sources_with_the_longest_uris_fit_the_budget_of_the_rules_and_
 def test_the_operators_status_and_children_are_stored_with_no_field_pruned(oldest):
     owner = json.loads(oldest.apply(manifest("complete"), "--output=json"))
     report = Report(progress=Progress.at(3, 9, 1.5), checkpoint=StoredCheckpoint(step=3, uri="s3://bucket/out/3"))
-    status = FakeCluster().step(pod(0), pod(1, disrupted=1), report=report).plain()
-    path = f"{JOBS_PATH}/complete/status"
-    oldest.run("kubectl", "replace", f"--raw={path}", "--filename=-", stdin=json.dumps(owner | {"status": status}))
+    defaults = {"outputPrefix": "s3://a", "storage": {"pathStyle": True}, "tolerations": [{"key": "gpu"}]}
+    status = FakeCluster(defaults=defaults).step(pod(0), pod(1, disrupted=1), report=report).plain()
+    write_status(oldest, "complete", status)
     assert oldest.get("ftj", "complete")["status"] == status
 
     config = Config(trainer_image="trainer:1", status_readers=[{"podSelector": {}}], egress=[{"ports": [{"port": 53}]}])

@@ -93,11 +93,16 @@ def test_a_checkpoint_is_not_resumed_for_more_steps_than_it_has_a_reference_for(
     with pytest.raises(JobError, match="log-probabilities for 1 steps, and this job has 4") as refusal:
         preferences.run(tmp_path / "second", tiny_model, "dpo", checkpoint=checkpoint)
     assert refusal.value.reason == Reason.RESUME_REFUSED
+    with pytest.raises(JobError, match="log-probabilities for 1 steps only"):
+        preferences.run(tmp_path / "first", tiny_model, "dpo")
+    results.assert_complete(first / "final")
 
 
 def test_a_job_that_has_seen_all_its_data_can_be_extended(run, alone, tmp_path):
-    checkpoint = {"resumeFrom": str(alone("dpo") / "checkpoints/step-00000004")}
+    checkpoint = {"resumeFrom": str(alone("dpo"))}
+    run(tmp_path, kind="dpo", checkpoint=checkpoint, training=TRAINING | {"maxSteps": 5})
     out = run(tmp_path, kind="dpo", checkpoint=checkpoint, training=TRAINING | {"maxSteps": 6})
+    assert results.metrics(out / "final")[:5] == results.metrics(out / "previous/step-00000005/final")
     *_, fourth, _, sixth = results.metrics(out / "final")
     assert sixth["evalRewardMargin"] > fourth["evalRewardMargin"]
 

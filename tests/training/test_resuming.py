@@ -58,6 +58,12 @@ def test_resuming_from_another_output_can_train_for_longer(first, tiny_model, ti
     assert results.metrics(final)[:4] == results.metrics(first / "final")[:4]
 
 
+@pytest.mark.parametrize("folder", ["", "/final/"])
+def test_an_output_or_its_final_means_its_last_checkpoint(first, staged, folder):
+    work = staged(checkpoint={"resumeFrom": f"{first}{folder}"}, training=CONSTANT | {"maxSteps": 8})
+    assert work.report().resumed_from_step == 5
+
+
 def test_a_checkpoint_that_would_mean_something_else_is_refused(first, staged, tiny_data, tmp_path):
     (tmp_path / "other.jsonl").write_text(tiny_data.read_text().replace("red", "tan"))
     last = "checkpoints/step-00000005"
@@ -67,7 +73,7 @@ def test_a_checkpoint_that_would_mean_something_else_is_refused(first, staged, t
         (last, {"data": {"train": [str(tmp_path / "other.jsonl")]}}, "other data"),
         (last, {"training": CONSTANT | {"maxSteps": 4}}, "at step 5, beyond this job's 4"),
         (last, {"training": CONSTANT | {"maxSteps": 9}, "output": {"uri": str(first), "overwrite": True}}, "cleared"),
-        ("final", {}, "not a complete checkpoint"),
+        ("exports", {}, "not a complete checkpoint"),
     ):
         with pytest.raises(JobError, match=message) as refusal:
             staged(checkpoint={"resumeFrom": str(first / folder)}, **sections)

@@ -20,7 +20,8 @@ class Checkpoint(Section):
     export: Literal["every", "final"] = "every"
     """Convert every checkpoint to Hugging Face files under `exports/`, or write `final/` alone."""
     resume_from: Uri | None = None
-    """Another output's `checkpoints/step-N`, to resume from while this one has no checkpoint. The length of training
-    and the optimizer's settings may differ from that job's; the model, the data and the batches may not."""
+    """Another output's `checkpoints/step-N`, to resume from while this one has no checkpoint. The output itself, or its
+    `final/`, means its last checkpoint. The length of training and the optimizer's settings may differ from that
+    job's; the model, the data and the batches may not."""
 
     rules = (at_most_one("everySeconds", "everySteps", "perEpoch"), readable("resumeFrom", STORES))

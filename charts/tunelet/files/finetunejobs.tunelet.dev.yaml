@@ -66,19 +66,19 @@ spec:
                 description: The base model.
                 properties:
                   uri:
-                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or a directory. Immutable.'
+                    description: 'A causal language model with safetensors weights: `hf://owner/name`, `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or a directory. Immutable once training has begun.'
                     maxLength: 1024
                     minLength: 1
                     type: string
                   revision:
                     default: main
-                    description: Branch, tag or commit of an `hf://` model. It is resolved once, then pinned for every restart. Immutable.
+                    description: Branch, tag or commit of an `hf://` model. It is resolved once, then pinned for every restart. Immutable once training has begun.
                     maxLength: 253
                     minLength: 1
                     type: string
                   dtype:
                     default: auto
-                    description: The dtype of the frozen weights and of the computation. Trainable parameters are always kept in float32. `auto` is bfloat16 on a GPU that supports it, else float32. Immutable.
+                    description: The dtype of the frozen weights and of the computation. Trainable parameters are always kept in float32. `auto` is bfloat16 on a GPU that supports it, else float32. Immutable once training has begun.
                     enum:
                     - auto
                     - float32
@@ -95,7 +95,7 @@ spec:
                     - eager
                     type: string
                   quantization:
-                    description: Quantize the frozen linear layers with bitsandbytes while they load (QLoRA). Immutable.
+                    description: Quantize the frozen linear layers with bitsandbytes while they load (QLoRA). Immutable once training has begun.
                     properties:
                       bits:
                         default: 4
@@ -166,23 +166,15 @@ spec:
                   message: cache applies only to a model on the Hub or in a bucket; any other is read in place
                 - rule: self.revision == 'main' || self.uri.startsWith('hf://')
                   message: revision applies only to an hf:// model
-                - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
-                  message: 'model.uri is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.revision) ? has(oldSelf.revision) && self.revision == oldSelf.revision : !has(oldSelf.revision)'
-                  message: 'model.revision is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.dtype) ? has(oldSelf.dtype) && self.dtype == oldSelf.dtype : !has(oldSelf.dtype)'
-                  message: 'model.dtype is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.quantization) ? has(oldSelf.quantization) && self.quantization == oldSelf.quantization : !has(oldSelf.quantization)'
-                  message: 'model.quantization is immutable: delete the job and apply it again, or apply one with another name'
               method:
                 default: lora
-                description: 'What is trained: an adapter, or every weight. Immutable.'
+                description: 'What is trained: an adapter, or every weight. Immutable once training has begun.'
                 enum:
                 - lora
                 - full
                 type: string
               objective:
-                description: 'What is learned from the data: its answers, or a preference between answers. Default: `type: sft`. Immutable.'
+                description: 'What is learned from the data: its answers, or a preference between answers. Default: `type: sft`. Immutable once training has begun.'
                 properties:
                   type:
                     default: sft
@@ -243,19 +235,19 @@ spec:
                 properties:
                   rank:
                     default: 8
-                    description: Rank of the LoRA matrices A and B. Immutable.
+                    description: Rank of the LoRA matrices A and B. Immutable once training has begun.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   alpha:
                     default: 32
-                    description: The update is scaled by alpha / rank. Immutable.
+                    description: The update is scaled by alpha / rank. Immutable once training has begun.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   dropout:
                     default: 0.0
-                    description: Dropout on the adapter's input. Above 0, the result depends on the node count and on packing. Immutable.
+                    description: Dropout on the adapter's input. Above 0, the result depends on the node count and on packing. Immutable once training has begun.
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
@@ -263,7 +255,7 @@ spec:
                   targets:
                     default:
                     - all-linear
-                    description: "Target modules: linear layers by the end of their name, such as `q_proj`. `all-linear` is all but the LM head, routers, routed experts and Mamba's `out_proj`. A name that matches nothing is a warning; no match at all fails the job. Immutable."
+                    description: "Target modules: linear layers by the end of their name, such as `q_proj`. `all-linear` is all but the LM head, routers, routed experts and Mamba's `out_proj`. A name that matches nothing is a warning; no match at all fails the job. Immutable once training has begun."
                     items:
                       maxLength: 253
                       minLength: 1
@@ -273,15 +265,15 @@ spec:
                     type: array
                   experts:
                     default: false
-                    description: Adapt each routed expert of a mixture of experts too. Immutable.
+                    description: Adapt each routed expert of a mixture of experts too. Immutable once training has begun.
                     type: boolean
                   rslora:
                     default: false
-                    description: Scale the update by alpha / sqrt(rank) instead (rsLoRA). Immutable.
+                    description: Scale the update by alpha / sqrt(rank) instead (rsLoRA). Immutable once training has begun.
                     type: boolean
                   dora:
                     default: false
-                    description: Train each weight's magnitude separately from its direction (DoRA). Immutable.
+                    description: Train each weight's magnitude separately from its direction (DoRA). Immutable once training has begun.
                     type: boolean
                   rankPattern:
                     additionalProperties:
@@ -289,7 +281,7 @@ spec:
                       minimum: 1
                       type: integer
                     default: {}
-                    description: Other ranks for some layers, by the end of their name. The longest match wins. Immutable.
+                    description: Other ranks for some layers, by the end of their name. The longest match wins. Immutable once training has begun.
                     maxProperties: 256
                     type: object
                   alphaPattern:
@@ -298,12 +290,12 @@ spec:
                       minimum: 1
                       type: integer
                     default: {}
-                    description: Other alphas for some layers, in the same way. Immutable.
+                    description: Other alphas for some layers, in the same way. Immutable once training has begun.
                     maxProperties: 256
                     type: object
                   modulesToSave:
                     default: []
-                    description: Modules to train in full and export with the adapter, by the end of their name, such as `lm_head`. Immutable.
+                    description: Modules to train in full and export with the adapter, by the end of their name, such as `lm_head`. Immutable once training has begun.
                     items:
                       maxLength: 253
                       minLength: 1
@@ -312,7 +304,7 @@ spec:
                     type: array
                   bias:
                     default: none
-                    description: "Which of the model's biases are trained too: none, those of the adapted layers, or all. Immutable."
+                    description: "Which of the model's biases are trained too: none, those of the adapted layers, or all. Immutable once training has begun."
                     enum:
                     - none
                     - loraOnly
@@ -322,38 +314,14 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A PEFT adapter to start from, named like `model.uri`, or an earlier job's `output.uri`. The settings here must give its layers the rank and scale that they have; other layers are initialized as usual. Immutable.
+                    description: A PEFT adapter to start from, named like `model.uri`, or an earlier job's `output.uri`. The settings here must give its layers the rank and scale that they have; other layers are initialized as usual. Immutable once training has begun.
                 type: object
                 default: {}
                 x-kubernetes-validations:
                 - rule: "!has(self.initFrom) || (!self.initFrom.contains('://') || self.initFrom.startsWith('hf://') || self.initFrom.startsWith('s3://') || self.initFrom.startsWith('gs://') || self.initFrom.startsWith('az://') || self.initFrom.startsWith('pvc://')) && (!self.initFrom.matches('(?i)^[a-z0-9]+:/{1,2}([^/]*(:.*)?@|.*[?](.*&)?[a-z_-]*(secret|signature|token|password)[a-z_-]*=)') || self.initFrom.startsWith('s3://arn:'))"
                   message: initFrom must be hf://, s3://, gs://, az://, pvc:// or a path, and hold no credentials
-                - rule: 'has(self.rank) ? has(oldSelf.rank) && self.rank == oldSelf.rank : !has(oldSelf.rank)'
-                  message: 'lora.rank is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.alpha) ? has(oldSelf.alpha) && self.alpha == oldSelf.alpha : !has(oldSelf.alpha)'
-                  message: 'lora.alpha is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.dropout) ? has(oldSelf.dropout) && self.dropout == oldSelf.dropout : !has(oldSelf.dropout)'
-                  message: 'lora.dropout is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.targets) ? has(oldSelf.targets) && self.targets == oldSelf.targets : !has(oldSelf.targets)'
-                  message: 'lora.targets is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.experts) ? has(oldSelf.experts) && self.experts == oldSelf.experts : !has(oldSelf.experts)'
-                  message: 'lora.experts is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.rslora) ? has(oldSelf.rslora) && self.rslora == oldSelf.rslora : !has(oldSelf.rslora)'
-                  message: 'lora.rslora is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.dora) ? has(oldSelf.dora) && self.dora == oldSelf.dora : !has(oldSelf.dora)'
-                  message: 'lora.dora is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.rankPattern) ? has(oldSelf.rankPattern) && self.rankPattern == oldSelf.rankPattern : !has(oldSelf.rankPattern)'
-                  message: 'lora.rankPattern is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.alphaPattern) ? has(oldSelf.alphaPattern) && self.alphaPattern == oldSelf.alphaPattern : !has(oldSelf.alphaPattern)'
-                  message: 'lora.alphaPattern is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.modulesToSave) ? has(oldSelf.modulesToSave) && self.modulesToSave == oldSelf.modulesToSave : !has(oldSelf.modulesToSave)'
-                  message: 'lora.modulesToSave is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.bias) ? has(oldSelf.bias) && self.bias == oldSelf.bias : !has(oldSelf.bias)'
-                  message: 'lora.bias is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom : !has(oldSelf.initFrom)'
-                  message: 'lora.initFrom is immutable: delete the job and apply it again, or apply one with another name'
               graphPrefix:
-                description: Put a trained projection of each row's graph embedding before its example, as one soft token. Immutable.
+                description: Put a trained projection of each row's graph embedding before its example, as one soft token. Immutable once training has begun.
                 properties:
                   embeddings:
                     description: 'A frozen embedding table, indexed by id: a .safetensors, .npy or .pt file with one matrix.'
@@ -389,7 +357,7 @@ spec:
                 properties:
                   train:
                     default: []
-                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key` (or `gs://`, `az://`), `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable."
+                    description: "Files, folders or globs, in JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel's .xlsx, plain or compressed with gzip or zstd: `s3://bucket/key` (or `gs://`, `az://`), `hf://datasets/owner/name/path`, `pvc://claim/path` or a path. Immutable once training has begun."
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -483,10 +451,10 @@ spec:
                     maxItems: 64
                     minItems: 1
                     type: array
-                    description: 'Instead of `train`: datasets that are shuffled together, each read in its own way and repeated. Immutable.'
+                    description: 'Instead of `train`: datasets that are shuffled together, each read in its own way and repeated. Immutable once training has begun.'
                   validation:
                     default: []
-                    description: Files or folders, read like `train`, on which the job is evaluated. Immutable.
+                    description: Files or folders, read like `train`, on which the job is evaluated. Immutable once training has begun.
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -497,7 +465,7 @@ spec:
                     exclusiveMaximum: true
                     exclusiveMinimum: true
                     type: number
-                    description: 'Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. It is taken from each source, before `repeat`. Immutable.'
+                    description: 'Instead of `validation`: the fraction of the examples to hold out, drawn with `training.seed`. It is taken from each source, before `repeat`. Immutable once training has begun.'
                     minimum: 0
                     maximum: 1
                   test:
@@ -510,7 +478,7 @@ spec:
                     description: Files or folders, read like `train`, that training never sees. The base and the result answer each row once, and `evaluation.graders` grade the answers.
                   format:
                     default: auto
-                    description: Format of a row. `auto` detects it from the row's columns. Immutable.
+                    description: Format of a row. `auto` detects it from the row's columns. Immutable once training has begun.
                     enum:
                     - auto
                     - messages
@@ -520,7 +488,7 @@ spec:
                     - text
                     type: string
                   columns:
-                    description: 'The column for each part of an example: names or, for a table without a header, numbers from 0. Immutable.'
+                    description: 'The column for each part of an example: names or, for a table without a header, numbers from 0. Immutable once training has begun.'
                     properties:
                       prompt:
                         x-kubernetes-int-or-string: true
@@ -566,19 +534,19 @@ spec:
                   systemPrompt:
                     maxLength: 32768
                     type: string
-                    description: System message for the rows that have none. Immutable.
+                    description: System message for the rows that have none. Immutable once training has begun.
                   chatTemplate:
                     default: auto
-                    description: "`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain` if it has none. It is exported with the tokenizer. Immutable."
+                    description: "`chatml`, `zephyr`, `alpaca`, `plain`, `none`, or the Jinja text of your own. `auto` is the model's, and `plain` if it has none. It is exported with the tokenizer. Immutable once training has begun."
                     maxLength: 65536
                     type: string
                   templateArguments:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                    description: "Variables for the chat template, such as `enable_thinking: false`. A row's `chat_template_kwargs` win over them. The exported template has them as its defaults. Immutable."
+                    description: "Variables for the chat template, such as `enable_thinking: false`. A row's `chat_template_kwargs` win over them. The exported template has them as its defaults. Immutable once training has begun."
                   lossOn:
                     default: assistant
-                    description: 'The loss mask: every assistant turn, the last one, or the whole text. Immutable.'
+                    description: 'The loss mask: every assistant turn, the last one, or the whole text. Immutable once training has begun.'
                     enum:
                     - assistant
                     - lastAssistant
@@ -586,13 +554,13 @@ spec:
                     type: string
                   maxLength:
                     default: 2048
-                    description: Maximum sequence length of an example, in tokens. Immutable.
+                    description: Maximum sequence length of an example, in tokens. Immutable once training has begun.
                     maximum: 2147483647
                     minimum: 2
                     type: integer
                   overlong:
                     default: truncate
-                    description: What happens to a longer example. Truncated and dropped rows are counted in `status.data`. Immutable.
+                    description: What happens to a longer example. Truncated and dropped rows are counted in `status.data`. Immutable once training has begun.
                     enum:
                     - truncate
                     - drop
@@ -603,14 +571,14 @@ spec:
                     - fail
                     - skip
                     type: string
-                    description: 'What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows, and still fails if they are over 5% of `train`, a source, `validation` or `test`. Default: `fail`. Immutable.'
+                    description: 'What happens to a row that cannot be read, or that the chat template refuses. `skip` counts and names such rows, and still fails if they are over 5% of `train`, a source, `validation` or `test`. Default: `fail`. Immutable once training has begun.'
                   packing:
                     default: true
                     description: Pack examples into micro-batches without padding. It changes the speed, not the result.
                     type: boolean
                   shuffle:
                     default: true
-                    description: Visit the examples in a new seeded order each epoch, instead of file order. Immutable.
+                    description: Visit the examples in a new seeded order each epoch, instead of file order. Immutable once training has begun.
                     type: boolean
                 type: object
                 x-kubernetes-validations:
@@ -646,40 +614,12 @@ spec:
                   message: in sources, format text has no such column as prompt, input, completion, system, messages, tools; a source without its own format or columns has those of data
                 - rule: self.chatTemplate in ["auto", "chatml", "zephyr", "alpaca", "plain", "none"] || self.chatTemplate.contains('{{')
                   message: chatTemplate must be auto, chatml, zephyr, alpaca, plain, none, or the text of a Jinja template
-                - rule: 'has(self.train) ? has(oldSelf.train) && self.train == oldSelf.train : !has(oldSelf.train)'
-                  message: 'data.train is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.sources) ? has(oldSelf.sources) && self.sources == oldSelf.sources : !has(oldSelf.sources)'
-                  message: 'data.sources is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.validation) ? has(oldSelf.validation) && self.validation == oldSelf.validation : !has(oldSelf.validation)'
-                  message: 'data.validation is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.validationFraction) ? has(oldSelf.validationFraction) && self.validationFraction == oldSelf.validationFraction : !has(oldSelf.validationFraction)'
-                  message: 'data.validationFraction is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.format) ? has(oldSelf.format) && self.format == oldSelf.format : !has(oldSelf.format)'
-                  message: 'data.format is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.columns) ? has(oldSelf.columns) && self.columns == oldSelf.columns : !has(oldSelf.columns)'
-                  message: 'data.columns is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.systemPrompt) ? has(oldSelf.systemPrompt) && self.systemPrompt == oldSelf.systemPrompt : !has(oldSelf.systemPrompt)'
-                  message: 'data.systemPrompt is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.chatTemplate) ? has(oldSelf.chatTemplate) && self.chatTemplate == oldSelf.chatTemplate : !has(oldSelf.chatTemplate)'
-                  message: 'data.chatTemplate is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.templateArguments) ? has(oldSelf.templateArguments) && self.templateArguments == oldSelf.templateArguments : !has(oldSelf.templateArguments)'
-                  message: 'data.templateArguments is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.lossOn) ? has(oldSelf.lossOn) && self.lossOn == oldSelf.lossOn : !has(oldSelf.lossOn)'
-                  message: 'data.lossOn is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.maxLength) ? has(oldSelf.maxLength) && self.maxLength == oldSelf.maxLength : !has(oldSelf.maxLength)'
-                  message: 'data.maxLength is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.overlong) ? has(oldSelf.overlong) && self.overlong == oldSelf.overlong : !has(oldSelf.overlong)'
-                  message: 'data.overlong is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.onBadRow) ? has(oldSelf.onBadRow) && self.onBadRow == oldSelf.onBadRow : !has(oldSelf.onBadRow)'
-                  message: 'data.onBadRow is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.shuffle) ? has(oldSelf.shuffle) && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)'
-                  message: 'data.shuffle is immutable: delete the job and apply it again, or apply one with another name'
               training:
                 description: Length, batch size and optimizer.
                 properties:
                   epochs:
                     default: 1.0
-                    description: Passes over the data; a fraction is allowed. Immutable.
+                    description: Passes over the data; a fraction is allowed. Can only be raised once training has begun.
                     exclusiveMinimum: true
                     maximum: 2147483647
                     type: number
@@ -688,10 +628,10 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Optimizer steps to train. It overrides `epochs`. Immutable.
+                    description: Optimizer steps to train. It overrides `epochs`. Can only be raised once training has begun.
                   globalBatchSize:
                     default: 32
-                    description: Examples per optimizer step, over all ranks. Immutable.
+                    description: Examples per optimizer step, over all ranks. Immutable once training has begun.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -703,11 +643,11 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: 'Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`. For preference tuning: 0.00002, or 0.000001 with `method: full`. Immutable.'
+                    description: 'Peak learning rate of AdamW. Default: 0.0002, or 0.00002 with `method: full`. For preference tuning: 0.00002, or 0.000001 with `method: full`. Immutable once training has begun.'
                     minimum: 0
                   schedule:
                     default: cosine
-                    description: How the learning rate decays after the warmup. Immutable.
+                    description: How the learning rate decays after the warmup. Immutable once training has begun.
                     enum:
                     - cosine
                     - linear
@@ -717,20 +657,20 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: number
-                    description: 'Fraction of the steps over which the learning rate warms up. Default: 0.03. Immutable.'
+                    description: 'Fraction of the steps over which the learning rate warms up. Default: 0.03. Immutable once training has begun.'
                   warmupSteps:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: The warmup as a number of steps, instead of `warmupRatio`. Immutable.
+                    description: The warmup as a number of steps, instead of `warmupRatio`. Immutable once training has begun.
                   weightDecay:
                     default: 0.0
-                    description: 'Weight decay of AdamW, on matrices only: not on biases and norms. Immutable.'
+                    description: 'Weight decay of AdamW, on matrices only: not on biases and norms. Immutable once training has begun.'
                     minimum: 0
                     type: number
                   maxGradNorm:
                     default: 1.0
-                    description: The gradient is clipped to this global norm; 0 turns clipping off. Immutable.
+                    description: The gradient is clipped to this global norm; 0 turns clipping off. Immutable once training has begun.
                     minimum: 0
                     type: number
                   gradientCheckpointing:
@@ -746,7 +686,7 @@ spec:
                     description: "`auto` uses every optimization and fused kernel that the model supports, `none` uses none, and `liger` adds Liger's kernels on a GPU. The result stays the same. Default: `auto`."
                   seed:
                     default: 0
-                    description: Seeds the order of the examples and the adapter's initialization. Immutable.
+                    description: Seeds the order of the examples and the adapter's initialization. Immutable once training has begun.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -766,26 +706,6 @@ spec:
                 x-kubernetes-validations:
                 - rule: '[has(self.warmupRatio), has(self.warmupSteps)].filter(set, set).size() <= 1'
                   message: set at most one of warmupRatio, warmupSteps
-                - rule: 'has(self.epochs) ? has(oldSelf.epochs) && self.epochs == oldSelf.epochs : !has(oldSelf.epochs)'
-                  message: 'training.epochs is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.maxSteps) ? has(oldSelf.maxSteps) && self.maxSteps == oldSelf.maxSteps : !has(oldSelf.maxSteps)'
-                  message: 'training.maxSteps is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.globalBatchSize) ? has(oldSelf.globalBatchSize) && self.globalBatchSize == oldSelf.globalBatchSize : !has(oldSelf.globalBatchSize)'
-                  message: 'training.globalBatchSize is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.learningRate) ? has(oldSelf.learningRate) && self.learningRate == oldSelf.learningRate : !has(oldSelf.learningRate)'
-                  message: 'training.learningRate is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.schedule) ? has(oldSelf.schedule) && self.schedule == oldSelf.schedule : !has(oldSelf.schedule)'
-                  message: 'training.schedule is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.warmupRatio) ? has(oldSelf.warmupRatio) && self.warmupRatio == oldSelf.warmupRatio : !has(oldSelf.warmupRatio)'
-                  message: 'training.warmupRatio is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.warmupSteps) ? has(oldSelf.warmupSteps) && self.warmupSteps == oldSelf.warmupSteps : !has(oldSelf.warmupSteps)'
-                  message: 'training.warmupSteps is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.weightDecay) ? has(oldSelf.weightDecay) && self.weightDecay == oldSelf.weightDecay : !has(oldSelf.weightDecay)'
-                  message: 'training.weightDecay is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.maxGradNorm) ? has(oldSelf.maxGradNorm) && self.maxGradNorm == oldSelf.maxGradNorm : !has(oldSelf.maxGradNorm)'
-                  message: 'training.maxGradNorm is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)'
-                  message: 'training.seed is immutable: delete the job and apply it again, or apply one with another name'
               evaluation:
                 description: When and how the validation data is scored.
                 properties:
@@ -801,14 +721,14 @@ spec:
                     description: Steps between evaluations, instead of `perEpoch`.
                   keepBest:
                     default: false
-                    description: Make `final/` from the step with the lowest `evalLoss`, whose checkpoint is then never pruned. Immutable.
+                    description: Make `final/` from the step with the lowest `evalLoss`, whose checkpoint is then never pruned. Immutable once training has begun.
                     type: boolean
                   exactMatch:
                     default: false
                     description: Also report the fraction of the examples whose last answer greedy decoding reproduces token for token.
                     type: boolean
                   earlyStopping:
-                    description: End training once `evalLoss` has stopped falling. With `keepBest`, `final/` is the best step, else the last. Immutable.
+                    description: End training once `evalLoss` has stopped falling. With `keepBest`, `final/` is the best step, else the last. Immutable once training has begun.
                     properties:
                       patience:
                         default: 3
@@ -930,10 +850,6 @@ spec:
                   message: set at most one of perEpoch, everySteps
                 - rule: '!has(self.graders) || self.graders.all(a, self.graders.exists_one(b, (has(a.name) ? a.name : a.type) == (has(b.name) ? b.name : b.type)))'
                   message: two graders have the same name; a grader without a name has that of its type
-                - rule: 'has(self.keepBest) ? has(oldSelf.keepBest) && self.keepBest == oldSelf.keepBest : !has(oldSelf.keepBest)'
-                  message: 'evaluation.keepBest is immutable: delete the job and apply it again, or apply one with another name'
-                - rule: 'has(self.earlyStopping) ? has(oldSelf.earlyStopping) && self.earlyStopping == oldSelf.earlyStopping : !has(oldSelf.earlyStopping)'
-                  message: 'evaluation.earlyStopping is immutable: delete the job and apply it again, or apply one with another name'
               checkpoint:
                 description: When checkpoints are saved. A job that stops or finishes always saves one.
                 properties:
@@ -969,7 +885,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: Another output's `checkpoints/step-N`, to resume from while this one has no checkpoint. The length of training and the optimizer's settings may differ from that job's; the model, the data and the batches may not.
+                    description: Another output's `checkpoints/step-N`, to resume from while this one has no checkpoint. The output itself, or its `final/`, means its last checkpoint. The length of training and the optimizer's settings may differ from that job's; the model, the data and the batches may not.
                 type: object
                 default: {}
                 x-kubernetes-validations:
@@ -1048,7 +964,7 @@ spec:
                 description: Where the results go.
                 properties:
                   uri:
-                    description: "Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or, with `tunelet run`, a directory. Default, on a cluster: a new folder under the chart's `jobDefaults.outputPrefix`. Immutable."
+                    description: "Where checkpoints, exports and `final/` go: `s3://bucket/prefix` (or `gs://`, `az://`), `pvc://claim/path` or, with `tunelet run`, a directory. Default, on a cluster: a new folder under the chart's `jobDefaults.outputPrefix`. Immutable once training has begun."
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -1125,8 +1041,6 @@ spec:
                   message: to publish from merged, set output.merged
                 - rule: "!has(self.publish) || has(self.gguf) || self.publish.all(item, item.from != 'gguf')"
                   message: to publish from gguf, set output.gguf
-                - rule: 'has(self.uri) ? has(oldSelf.uri) && self.uri == oldSelf.uri : !has(oldSelf.uri)'
-                  message: 'output.uri is immutable: delete the job and apply it again, or apply one with another name'
               storage:
                 description: How `s3://`, `gs://` and `az://` are reached.
                 properties:
@@ -1351,12 +1265,6 @@ spec:
               message: on a cluster graphPrefix.validationEmbeddings must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
             - rule: (!has(self.graphPrefix) || !has(self.graphPrefix.initFrom) || self.graphPrefix.initFrom.contains('://') || self.graphPrefix.initFrom.startsWith('/'))
               message: on a cluster graphPrefix.initFrom must begin with hf://, s3://, gs://, az://, pvc:// or, for a path in the pod, /
-            - rule: 'has(self.method) ? has(oldSelf.method) && self.method == oldSelf.method : !has(oldSelf.method)'
-              message: 'method is immutable: delete the job and apply it again, or apply one with another name'
-            - rule: 'has(self.objective) ? has(oldSelf.objective) && self.objective == oldSelf.objective : !has(oldSelf.objective)'
-              message: 'objective is immutable: delete the job and apply it again, or apply one with another name'
-            - rule: 'has(self.graphPrefix) ? has(oldSelf.graphPrefix) && self.graphPrefix == oldSelf.graphPrefix : !has(oldSelf.graphPrefix)'
-              message: 'graphPrefix is immutable: delete the job and apply it again, or apply one with another name'
           status:
             description: The job's state, and why.
             properties:
@@ -1658,6 +1566,12 @@ spec:
               observedGeneration:
                 type: integer
                 description: Generation of the job that the operator last reconciled.
+              observedLength:
+                type: string
+                description: '`training.maxSteps`, or else `training.epochs`, as last reconciled. After a change, the job trains again.'
+              firstAttemptAtLength:
+                type: integer
+                description: The first attempt since that length was changed. A result of an earlier one no longer counts.
               restarts:
                 description: Attempts before the current one, whatever ended them.
                 type: integer
@@ -1739,3 +1653,142 @@ spec:
                 type: string
                 description: '`progress.etaSeconds` in readable form, such as `1h5m`.'
             type: object
+        x-kubernetes-validations:
+        - rule: "(has(self.spec.model.uri) ? has(oldSelf.spec.model.uri) && self.spec.model.uri == oldSelf.spec.model.uri : !has(oldSelf.spec.model.uri)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'model.uri is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.model.uri
+        - rule: "(has(self.spec.model.revision) ? has(oldSelf.spec.model.revision) && self.spec.model.revision == oldSelf.spec.model.revision : !has(oldSelf.spec.model.revision)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'model.revision is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.model.revision
+        - rule: "(has(self.spec.model.dtype) ? has(oldSelf.spec.model.dtype) && self.spec.model.dtype == oldSelf.spec.model.dtype : !has(oldSelf.spec.model.dtype)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'model.dtype is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.model.dtype
+        - rule: "(has(self.spec.model.quantization) ? has(oldSelf.spec.model.quantization) && self.spec.model.quantization == oldSelf.spec.model.quantization : !has(oldSelf.spec.model.quantization)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'model.quantization is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.model.quantization
+        - rule: "(has(self.spec.method) ? has(oldSelf.spec.method) && self.spec.method == oldSelf.spec.method : !has(oldSelf.spec.method)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'method is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.method
+        - rule: "(has(self.spec.objective) ? has(oldSelf.spec.objective) && self.spec.objective == oldSelf.spec.objective : !has(oldSelf.spec.objective)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'objective is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.objective
+        - rule: "(has(self.spec.lora.rank) ? has(oldSelf.spec.lora.rank) && self.spec.lora.rank == oldSelf.spec.lora.rank : !has(oldSelf.spec.lora.rank)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.rank is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.rank
+        - rule: "(has(self.spec.lora.alpha) ? has(oldSelf.spec.lora.alpha) && self.spec.lora.alpha == oldSelf.spec.lora.alpha : !has(oldSelf.spec.lora.alpha)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.alpha is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.alpha
+        - rule: "(has(self.spec.lora.dropout) ? has(oldSelf.spec.lora.dropout) && self.spec.lora.dropout == oldSelf.spec.lora.dropout : !has(oldSelf.spec.lora.dropout)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.dropout is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.dropout
+        - rule: "(has(self.spec.lora.targets) ? has(oldSelf.spec.lora.targets) && self.spec.lora.targets == oldSelf.spec.lora.targets : !has(oldSelf.spec.lora.targets)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.targets is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.targets
+        - rule: "(has(self.spec.lora.experts) ? has(oldSelf.spec.lora.experts) && self.spec.lora.experts == oldSelf.spec.lora.experts : !has(oldSelf.spec.lora.experts)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.experts is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.experts
+        - rule: "(has(self.spec.lora.rslora) ? has(oldSelf.spec.lora.rslora) && self.spec.lora.rslora == oldSelf.spec.lora.rslora : !has(oldSelf.spec.lora.rslora)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.rslora is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.rslora
+        - rule: "(has(self.spec.lora.dora) ? has(oldSelf.spec.lora.dora) && self.spec.lora.dora == oldSelf.spec.lora.dora : !has(oldSelf.spec.lora.dora)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.dora is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.dora
+        - rule: "(has(self.spec.lora.rankPattern) ? has(oldSelf.spec.lora.rankPattern) && self.spec.lora.rankPattern == oldSelf.spec.lora.rankPattern : !has(oldSelf.spec.lora.rankPattern)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.rankPattern is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.rankPattern
+        - rule: "(has(self.spec.lora.alphaPattern) ? has(oldSelf.spec.lora.alphaPattern) && self.spec.lora.alphaPattern == oldSelf.spec.lora.alphaPattern : !has(oldSelf.spec.lora.alphaPattern)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.alphaPattern is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.alphaPattern
+        - rule: "(has(self.spec.lora.modulesToSave) ? has(oldSelf.spec.lora.modulesToSave) && self.spec.lora.modulesToSave == oldSelf.spec.lora.modulesToSave : !has(oldSelf.spec.lora.modulesToSave)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.modulesToSave is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.modulesToSave
+        - rule: "(has(self.spec.lora.bias) ? has(oldSelf.spec.lora.bias) && self.spec.lora.bias == oldSelf.spec.lora.bias : !has(oldSelf.spec.lora.bias)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.bias is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.bias
+        - rule: "(has(self.spec.lora.initFrom) ? has(oldSelf.spec.lora.initFrom) && self.spec.lora.initFrom == oldSelf.spec.lora.initFrom : !has(oldSelf.spec.lora.initFrom)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'lora.initFrom is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.lora.initFrom
+        - rule: "(has(self.spec.graphPrefix) ? has(oldSelf.spec.graphPrefix) && self.spec.graphPrefix == oldSelf.spec.graphPrefix : !has(oldSelf.spec.graphPrefix)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'graphPrefix is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.graphPrefix
+        - rule: "(has(self.spec.data.train) ? has(oldSelf.spec.data.train) && self.spec.data.train == oldSelf.spec.data.train : !has(oldSelf.spec.data.train)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.train is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.train
+        - rule: "(has(self.spec.data.sources) ? has(oldSelf.spec.data.sources) && self.spec.data.sources == oldSelf.spec.data.sources : !has(oldSelf.spec.data.sources)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.sources is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.sources
+        - rule: "(has(self.spec.data.validation) ? has(oldSelf.spec.data.validation) && self.spec.data.validation == oldSelf.spec.data.validation : !has(oldSelf.spec.data.validation)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.validation is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.validation
+        - rule: "(has(self.spec.data.validationFraction) ? has(oldSelf.spec.data.validationFraction) && self.spec.data.validationFraction == oldSelf.spec.data.validationFraction : !has(oldSelf.spec.data.validationFraction)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.validationFraction is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.validationFraction
+        - rule: "(has(self.spec.data.format) ? has(oldSelf.spec.data.format) && self.spec.data.format == oldSelf.spec.data.format : !has(oldSelf.spec.data.format)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.format is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.format
+        - rule: "(has(self.spec.data.columns) ? has(oldSelf.spec.data.columns) && self.spec.data.columns == oldSelf.spec.data.columns : !has(oldSelf.spec.data.columns)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.columns is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.columns
+        - rule: "(has(self.spec.data.systemPrompt) ? has(oldSelf.spec.data.systemPrompt) && self.spec.data.systemPrompt == oldSelf.spec.data.systemPrompt : !has(oldSelf.spec.data.systemPrompt)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.systemPrompt is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.systemPrompt
+        - rule: "(has(self.spec.data.chatTemplate) ? has(oldSelf.spec.data.chatTemplate) && self.spec.data.chatTemplate == oldSelf.spec.data.chatTemplate : !has(oldSelf.spec.data.chatTemplate)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.chatTemplate is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.chatTemplate
+        - rule: "(has(self.spec.data.templateArguments) ? has(oldSelf.spec.data.templateArguments) && self.spec.data.templateArguments == oldSelf.spec.data.templateArguments : !has(oldSelf.spec.data.templateArguments)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.templateArguments is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.templateArguments
+        - rule: "(has(self.spec.data.lossOn) ? has(oldSelf.spec.data.lossOn) && self.spec.data.lossOn == oldSelf.spec.data.lossOn : !has(oldSelf.spec.data.lossOn)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.lossOn is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.lossOn
+        - rule: "(has(self.spec.data.maxLength) ? has(oldSelf.spec.data.maxLength) && self.spec.data.maxLength == oldSelf.spec.data.maxLength : !has(oldSelf.spec.data.maxLength)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.maxLength is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.maxLength
+        - rule: "(has(self.spec.data.overlong) ? has(oldSelf.spec.data.overlong) && self.spec.data.overlong == oldSelf.spec.data.overlong : !has(oldSelf.spec.data.overlong)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.overlong is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.overlong
+        - rule: "(has(self.spec.data.onBadRow) ? has(oldSelf.spec.data.onBadRow) && self.spec.data.onBadRow == oldSelf.spec.data.onBadRow : !has(oldSelf.spec.data.onBadRow)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.onBadRow is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.onBadRow
+        - rule: "(has(self.spec.data.shuffle) ? has(oldSelf.spec.data.shuffle) && self.spec.data.shuffle == oldSelf.spec.data.shuffle : !has(oldSelf.spec.data.shuffle)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'data.shuffle is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.data.shuffle
+        - rule: "(has(self.spec.training.epochs) ? has(oldSelf.spec.training.epochs) && self.spec.training.epochs == oldSelf.spec.training.epochs : !has(oldSelf.spec.training.epochs)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0))) || (!self.spec.output.overwrite && ((has(self.spec.training.epochs) && has(oldSelf.spec.training.epochs) && self.spec.training.epochs > oldSelf.spec.training.epochs && !has(self.spec.training.maxSteps)) || oldSelf.status.phase == 'Failed'))"
+          message: once training has begun, training.epochs can only be raised, and not with output.overwrite or training.maxSteps
+          fieldPath: .spec.training.epochs
+        - rule: "(has(self.spec.training.maxSteps) ? has(oldSelf.spec.training.maxSteps) && self.spec.training.maxSteps == oldSelf.spec.training.maxSteps : !has(oldSelf.spec.training.maxSteps)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0))) || (!self.spec.output.overwrite && ((has(self.spec.training.maxSteps) && has(oldSelf.spec.training.maxSteps) && self.spec.training.maxSteps > oldSelf.spec.training.maxSteps) || oldSelf.status.phase == 'Failed'))"
+          message: once training has begun, training.maxSteps can only be raised, and not with output.overwrite
+          fieldPath: .spec.training.maxSteps
+        - rule: "(has(self.spec.training.globalBatchSize) ? has(oldSelf.spec.training.globalBatchSize) && self.spec.training.globalBatchSize == oldSelf.spec.training.globalBatchSize : !has(oldSelf.spec.training.globalBatchSize)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.globalBatchSize is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.globalBatchSize
+        - rule: "(has(self.spec.training.learningRate) ? has(oldSelf.spec.training.learningRate) && self.spec.training.learningRate == oldSelf.spec.training.learningRate : !has(oldSelf.spec.training.learningRate)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.learningRate is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.learningRate
+        - rule: "(has(self.spec.training.schedule) ? has(oldSelf.spec.training.schedule) && self.spec.training.schedule == oldSelf.spec.training.schedule : !has(oldSelf.spec.training.schedule)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.schedule is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.schedule
+        - rule: "(has(self.spec.training.warmupRatio) ? has(oldSelf.spec.training.warmupRatio) && self.spec.training.warmupRatio == oldSelf.spec.training.warmupRatio : !has(oldSelf.spec.training.warmupRatio)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.warmupRatio is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.warmupRatio
+        - rule: "(has(self.spec.training.warmupSteps) ? has(oldSelf.spec.training.warmupSteps) && self.spec.training.warmupSteps == oldSelf.spec.training.warmupSteps : !has(oldSelf.spec.training.warmupSteps)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.warmupSteps is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.warmupSteps
+        - rule: "(has(self.spec.training.weightDecay) ? has(oldSelf.spec.training.weightDecay) && self.spec.training.weightDecay == oldSelf.spec.training.weightDecay : !has(oldSelf.spec.training.weightDecay)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.weightDecay is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.weightDecay
+        - rule: "(has(self.spec.training.maxGradNorm) ? has(oldSelf.spec.training.maxGradNorm) && self.spec.training.maxGradNorm == oldSelf.spec.training.maxGradNorm : !has(oldSelf.spec.training.maxGradNorm)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.maxGradNorm is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.maxGradNorm
+        - rule: "(has(self.spec.training.seed) ? has(oldSelf.spec.training.seed) && self.spec.training.seed == oldSelf.spec.training.seed : !has(oldSelf.spec.training.seed)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'training.seed is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.training.seed
+        - rule: "(has(self.spec.evaluation.keepBest) ? has(oldSelf.spec.evaluation.keepBest) && self.spec.evaluation.keepBest == oldSelf.spec.evaluation.keepBest : !has(oldSelf.spec.evaluation.keepBest)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'evaluation.keepBest is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.evaluation.keepBest
+        - rule: "(has(self.spec.evaluation.earlyStopping) ? has(oldSelf.spec.evaluation.earlyStopping) && self.spec.evaluation.earlyStopping == oldSelf.spec.evaluation.earlyStopping : !has(oldSelf.spec.evaluation.earlyStopping)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'evaluation.earlyStopping is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.evaluation.earlyStopping
+        - rule: "(has(self.spec.output.uri) ? has(oldSelf.spec.output.uri) && self.spec.output.uri == oldSelf.spec.output.uri : !has(oldSelf.spec.output.uri)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'output.uri is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.output.uri

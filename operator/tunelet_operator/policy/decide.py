@@ -19,7 +19,7 @@ from tunelet_api.schema import explain
 from tunelet_api.spec import FineTuneJob, Run
 from tunelet_api.status import Phase, Status
 from tunelet_operator.config import Config
-from tunelet_operator.policy import defaults, edits, handover, kueue, lifetime, pending, retry, timeouts
+from tunelet_operator.policy import defaults, edits, handover, kueue, length, lifetime, pending, retry, timeouts
 from tunelet_operator.policy.clock import Clock
 from tunelet_operator.policy.failure import (
     SECONDS_TO_EXIT,
@@ -79,7 +79,9 @@ def decide(observed: Observed, config: Config) -> Plan:
         status.restarts_without_progress = None
     is_retried = plan.draft.edited or defaults.predates_defaults(status, observed.owner)
     defaults.record(status, observed.owner, config.job_defaults, plan.draft.edited)
-    if edits.is_trained_and_finished(status):
+    if length.restart_if_changed(plan.draft, observed.owner):
+        pass  # The next reconcile deletes the ended attempt's Job.
+    elif edits.is_trained_and_finished(status):
         if not edits.reopen(plan.draft, observed.owner):
             _clean_up(plan, observed)
     elif status.phase == Phase.FAILED and is_retried:
@@ -175,6 +177,8 @@ def _apply_stage_report(plan: Plan, pods: list[Object]) -> None:
 
 def _apply_termination_message(plan: Plan, observed: Observed, attempt: int) -> bool:
     """Copies where an attempt's pod 0 or export pod stopped into the status. Returns whether there was a message."""
+    if attempt < (plan.status.first_attempt_at_length or 0):
+        return False
     for pod in (*observed.pods, *observed.deleted_pods):
         if not handover.belongs(pod, attempt, plan.status) or index_of(pod) != 0:
             continue

@@ -24,8 +24,10 @@ def end_attempt(draft: StatusDraft, cause: Failure, run: Run, clock: Clock) -> N
         status.export = None
     if cause.reason == Reason.OUT_OF_DISK and not status.export:
         status.requested_disk_bytes = status.planned_disk_bytes
-    if cause.retry == Retry.REAPPLY:
-        draft.fail(_with_advice(cause, "To change an immutable field, delete the job and apply it again."))
+    if cause.retry == Retry.REAPPLY and (status.checkpoint or status.export or status.artifact):
+        draft.fail(_with_advice(cause, "To change an immutable field, apply a job with another name and output."))
+    elif cause.retry == Retry.REAPPLY:
+        draft.fail(_with_advice(cause, "The job has no checkpoint, so any field can be edited, which starts it again."))
     elif cause.retry == Retry.NEVER or (cause.retry == Retry.COUNTED_ONCE_STAGED and not has_staged):
         draft.fail(cause)
     elif cause.retry in (Retry.FREE, Retry.RELEASE):

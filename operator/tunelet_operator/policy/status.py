@@ -148,6 +148,14 @@ class StatusDraft:
         for condition_type in ("Published", "Succeeded", "Finished"):
             self.set(condition_type, True, Milestone.COMPLETED, message)
 
+    def forget_result(self) -> None:
+        """Removes what says that training has ended, for a job that is to train further."""
+        self.status.artifact = None
+        self.status.export = None
+        self.status.scores = None
+        self.status.score = None
+        self.status.published = None
+
     def fail(self, failure: Failure) -> None:
         """Marks the job as failed."""
         self.status.retry_at = None

@@ -27,6 +27,7 @@ def _training_section(spec: Spec, staged: Staged) -> str:
         "baseRevision": provenance.model_revision,
         "dataDigest": provenance.data_digest,
         "checkpoint.resumeFrom": spec.checkpoint.resume_from,
+        "extendedAfterSteps": provenance.extended_after,
     }
     # The provenance has only the settings that differ from their defaults.
     always_shown: dict[str, object] = {

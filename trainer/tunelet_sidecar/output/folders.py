@@ -18,6 +18,7 @@ from tunelet_api.stored import (
     FINAL,
     MANIFEST,
     PREPARED,
+    PREVIOUS,
     REJECTED,
     SCORES,
     Files,
@@ -165,7 +166,7 @@ class Output(OutputReader):
     def abort_uploads(self, guard: Guard = lambda: None) -> None:
         """Frees the space of the incomplete uploads that killed pods have left."""
         guard()
-        self.store.abort_uploads((CHECKPOINTS, EXPORTS, FINAL, PREPARED, REJECTED, SCORES, *all_formats()))
+        self.store.abort_uploads((CHECKPOINTS, EXPORTS, FINAL, PREPARED, PREVIOUS, REJECTED, SCORES, *all_formats()))
 
     def _delete_keys(self, keys: Iterable[str], guard: Guard) -> None:
         for key in keys:

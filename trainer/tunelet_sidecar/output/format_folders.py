@@ -3,12 +3,13 @@
 Users convert models by hand too, and would choose the same folder names.
 """
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
-from tunelet_api.stored import FINAL, JOB_FILE, MANIFEST, Provenance, has_a_jobs_name
+from tunelet_api.stored import FINAL, INTENTS, JOB_FILE, MANIFEST, PREVIOUS, Provenance, has_a_jobs_name
 from tunelet_sidecar.export.format import all_formats
 from tunelet_sidecar.output.folders import Output
 from tunelet_sidecar.output.records import sizes_of
@@ -16,6 +17,7 @@ from tunelet_sidecar.output.records import sizes_of
 
 def is_job_file_name(key: str) -> bool:
     """Returns whether a job may write a file at this key. A format may write the names of `final/`, and its own."""
+    key = re.sub(rf"^({INTENTS}/)?{PREVIOUS}/step-[0-9]+/", r"\1", key)
     folder, _, name = key.partition("/")
     output_format = all_formats().get(folder)
     if output_format is None:

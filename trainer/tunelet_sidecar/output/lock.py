@@ -58,12 +58,20 @@ def read_state(output: Output) -> OutputState:
     return OutputState(lock, stored.version, final, newest)
 
 
+def can_resume(stored: Provenance, spec: Spec) -> bool:
+    """Returns whether a run has the job's settings, or is shorter and so can be extended. `overwrite` replaces that."""
+    settings = identity.settings(spec)
+    if stored.settings == settings:
+        return True
+    return not spec.output.overwrite and identity.is_longer(settings, stored.settings)
+
+
 def pinned_run(found: OutputState, spec: Spec, placement: Placement) -> Provenance | None:
     """Returns the run whose commits of Hub inputs this job keeps. A new job with `overwrite` uses the latest."""
     lock = found.lock
     if lock and lock.gang == placement.gang:
         return lock.provenance
-    if found.newest is None or found.newest.provenance.settings != identity.settings(spec):
+    if found.newest is None or not can_resume(found.newest.provenance, spec):
         return None
     if not spec.output.overwrite:
         return found.newest.provenance
@@ -75,8 +83,10 @@ def pinned_run(found: OutputState, spec: Spec, placement: Placement) -> Provenan
 def _other_settings_error(stored: Provenance, spec: Spec) -> JobError:
     differences = ", ".join(identity.differences(stored.settings, identity.settings(spec)))
     message = f"{spec.output.uri} belongs to a job with another {differences}"
-    if any(field in differences for field in ("training.epochs", "training.maxSteps")):
-        message += ". To train for longer, name its last checkpoint in checkpoint.resumeFrom, with a new output"
+    if any(field in differences for field in identity.LENGTH):
+        field = "training.maxSteps" if "training.maxSteps" in stored.settings else "training.epochs"
+        length = stored.settings.get(field, 1)
+        message += f". To train that job for longer, raise its {field} above {length} and change nothing else"
     return JobError(Reason.OUTPUT_IN_USE, message)
 
 
@@ -92,12 +102,12 @@ def run_to_resume(
     if this_jobs_lock and this_jobs_lock.attempt > placement.attempt:
         raise JobError(Reason.OUTPUT_TAKEN_OVER, f"A later attempt of this job writes to {uri}")
 
-    settings = identity.settings(spec)
     newest = found.newest
-    previous = newest or lock
-    if previous and previous.provenance.settings != settings and not spec.output.overwrite:
+    # A job that has stored no checkpoint may have been edited, so its own lock does not bind it to any settings.
+    previous = newest if this_jobs_lock else newest or lock
+    if previous and not can_resume(previous.provenance, spec) and not spec.output.overwrite:
         raise _other_settings_error(previous.provenance, spec)
-    if newest is None or newest.provenance.settings != settings:
+    if newest is None or not can_resume(newest.provenance, spec):
         return None
     if newest.provenance.has_data(data_digest, train_files):
         return newest.provenance

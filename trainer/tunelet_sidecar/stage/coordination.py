@@ -12,9 +12,9 @@ from tunelet_sidecar.export.format import all_formats
 from tunelet_sidecar.output import format_folders, lock, prepared, scores
 from tunelet_sidecar.output.folders import Guard, Output
 from tunelet_sidecar.sidecar.upload import delete_receipts
-from tunelet_sidecar.stage import ownership
+from tunelet_sidecar.stage import extending, ownership
 from tunelet_sidecar.stage.finished import find_result
-from tunelet_sidecar.stage.resuming import Origin, adopt, fetch_checkpoint, fetch_newest
+from tunelet_sidecar.stage.resuming import Origin, adopt, fetch_checkpoint, fetch_newest, is_same_or_extended
 from tunelet_sidecar.stage.stored_dataset import dataset_digest
 
 
@@ -25,7 +25,7 @@ def _survey_again(work: WorkDir, output: Output, provenance: Provenance) -> tupl
     resumed_run = lock.run_to_resume(found, spec, provenance.data_digest, work.placement, provenance.train_files)
     if resumed_run is None:
         return found, False
-    if not resumed_run.is_same_run(provenance) or find_result(output, found, resumed_run, spec):
+    if not is_same_or_extended(provenance, resumed_run) or find_result(output, found, resumed_run, spec):
         raise JobError(Reason.OUTPUT_CHANGED, f"Another job wrote to {output.store.uri()} while this one started")
     return found, True
 
@@ -44,6 +44,8 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
 
     before_lock, resumes = _survey_again(work, output, provenance)
     ownership.refuse_conflicts(output, before_lock, spec, resumes, staged.total_steps)
+    if resumes and extending.is_extension(before_lock, spec):
+        extending.check(work, output, before_lock, staged)
     starting_gang = work.placement.gang + lock.STARTING
     adopting = origin is not None and not resumes
     logs_intents = before_lock.lock is None or before_lock.lock.logs_intents
@@ -57,6 +59,12 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
     step, notices = fetch_newest(output, work.resume, verify_from) if resumes else (0, [])
     if step:
         check_base(work.resume, staged.model_dir, spec.model.uri, provenance.model_fingerprint)
+    if resumes and under_lock.newest:
+        provenance.extended_after = under_lock.newest.provenance.extended_after
+    if resumes and extending.is_extension(under_lock, spec):
+        notices += extending.keep_result(work, output, under_lock, guard)
+        notices.append(f"Steps up to {step} were trained with the learning rate schedule of a shorter run")
+        provenance.extended_after = [*(provenance.extended_after or ()), step]
     ownership.record_missing_intents(output, before_lock, step, staged.total_steps, guard)
     _delete_after(step, output, guard, spec.output.overwrite)
     if origin and not step:

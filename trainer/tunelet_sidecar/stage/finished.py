@@ -14,6 +14,7 @@ from tunelet_sidecar.sidecar.handover import hand_over, hand_over_pushes, uses_e
 from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
 from tunelet_sidecar.stage import ownership
+from tunelet_sidecar.stage.extending import is_extension
 from tunelet_sidecar.stage.inputs import Inputs
 from tunelet_sidecar.stage.prepare import prepare_run
 from tunelet_sidecar.stage.provenance import check_model_of_result
@@ -27,7 +28,7 @@ def find_result(
     A result that has been modified is an error, unless `output.overwrite` allows making it again. That also has a
     result scored again, if its graders have changed.
     """
-    if found.final is None or not found.final.provenance.is_same_run(resumed_run):
+    if found.final is None or not found.final.provenance.is_same_run(resumed_run) or is_extension(found, spec):
         return None
     if spec.output.overwrite and has_other_graders(output, spec):
         return None

@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.spec import Spec
+from tunelet_api.spec import Spec, Storage
 from tunelet_api.stored import (
     CHECKPOINTS,
+    FINAL,
     MANIFEST,
     METRICS,
     Files,
@@ -26,7 +27,7 @@ from tunelet_pod.process import log
 from tunelet_pod.space import require_space
 from tunelet_sidecar.output.checksums import mismatch_error
 from tunelet_sidecar.output.folders import Guard, Output, open_folder
-from tunelet_sidecar.storage import for_each, location
+from tunelet_sidecar.storage import for_each, location, open_store
 
 _SHARD = ".distcp"
 
@@ -37,6 +38,13 @@ _MAY_DIFFER = {
     *("training.learningRate", "training.schedule", "training.warmupRatio", "training.warmupSteps"),
     *("training.weightDecay", "training.maxGradNorm"),
 }
+
+
+def is_same_or_extended(run: Provenance, earlier: Provenance) -> bool:
+    """Returns whether `run` is the `earlier` run, with the same length or a greater one."""
+    if identity.is_longer(run.settings, earlier.settings):
+        run = run.model_copy(update={"identity": earlier.identity, "settings": earlier.settings})
+    return run.is_same_run(earlier)
 
 
 def _unreadable_before(step: int, output: Output) -> list[str]:
@@ -139,7 +147,7 @@ class Origin:
         if best is None or best.step == step:
             return {step: target}
         manifest = self.parent.manifest(step_name(best.step))
-        if manifest is None or not manifest.provenance.is_same_run(self.manifest.provenance):
+        if manifest is None or not is_same_or_extended(self.manifest.provenance, manifest.provenance):
             raise _refusal(spec, f"has no {step_name(best.step)} beside it, which evaluation.keepBest needs")
         best_target = target.with_name("best")
         _download_without_shards(self.parent, step_name(best.step), manifest, best_target)
@@ -150,11 +158,21 @@ def _refusal(spec: Spec, problem: str) -> JobError:
     return JobError(Reason.RESUME_REFUSED, f"{spec.checkpoint.resume_from} {problem}")
 
 
+def _open_checkpoint(uri: str, storage: Storage) -> tuple[Output, str]:
+    """Returns the parent and the name of the checkpoint that a URI means: for an output or its `final/`, the last."""
+    uri = uri.rstrip("/")
+    for output_uri in dict.fromkeys((uri, uri.removesuffix(f"/{FINAL}"))):
+        steps = Output(open_store(output_uri, storage)).complete_steps(CHECKPOINTS)
+        if steps:
+            return open_folder(f"{output_uri}/{step_folder(CHECKPOINTS, steps[-1])}", storage)
+    return open_folder(uri, storage)
+
+
 def origin_run(spec: Spec) -> Provenance | None:
     """Returns the provenance of `checkpoint.resumeFrom`, if that is set and readable."""
     if not spec.checkpoint.resume_from:
         return None
-    parent, folder = open_folder(spec.checkpoint.resume_from, spec.storage)
+    parent, folder = _open_checkpoint(spec.checkpoint.resume_from, spec.storage)
     manifest = parent.manifest(folder)
     return manifest.provenance if manifest else None
 
@@ -163,10 +181,10 @@ def find_origin(spec: Spec, output: Output, data_digest: str, train_files: int) 
     """Returns the checkpoint of `checkpoint.resumeFrom`, if that is set. Raises if this job cannot resume from it."""
     if not spec.checkpoint.resume_from:
         return None
-    parent, folder = open_folder(spec.checkpoint.resume_from, spec.storage)
+    parent, folder = _open_checkpoint(spec.checkpoint.resume_from, spec.storage)
     manifest = parent.manifest(folder)
     if manifest is None or not any(name.endswith(_SHARD) for name in manifest.files):
-        raise _refusal(spec, f"is not a complete checkpoint; those are named like {step_folder(CHECKPOINTS, 120)}")
+        raise _refusal(spec, "is not a complete checkpoint, nor an output that has one")
     if location(parent.store.uri()) == location(output.store.uri(CHECKPOINTS)):
         raise _refusal(spec, "is inside this job's output, which would be cleared; choose another output.uri")
     earlier_settings = identity.without_source_names(manifest.provenance.settings)
