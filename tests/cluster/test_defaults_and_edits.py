@@ -22,7 +22,9 @@ def test_a_job_without_an_output_is_corrected_finished_and_extended(cluster, cli
     assert first["artifact"]["uri"] == f"{output}/final"
     assert first["startTime"] < first["completionTime"]
     assert output in client.kubectl("get", "ftj", job.name, "--output=wide")
-    assert client.apply(job.applied).endswith("unchanged\n")
+    reapplied = json.loads(client.apply(job.applied, "--output=json"))
+    assert reapplied["metadata"]["generation"] == first["observedGeneration"]
+    assert "uri" not in reapplied["spec"]["output"]
     job.tunelet("pull", tmp_path / "first", "--endpoint", cluster.endpoint)
 
     job.applied["spec"]["training"] = {"epochs": 2}
