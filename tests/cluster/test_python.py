@@ -51,7 +51,7 @@ def test_banking77_fails_an_impossible_gate_and_is_released_by_a_lower_one_witho
     try:
         job = sdk.submit(gated(name, inputs, 1.0))
         with pytest.raises(JobFailedError, match="must be at least 1") as raised:
-            sdk.wait(job, timeout=600, quiet=True)
+            sdk.wait(job, timeout=300, quiet=True)
         rejected = sdk.get(job).status
         assert raised.value.reason == "GateFailed"
         assert raised.value.scores == rejected.scores
@@ -61,7 +61,7 @@ def test_banking77_fails_an_impossible_gate_and_is_released_by_a_lower_one_witho
         assert not [key for key in stored if key.startswith("final/")]
         assert "gradNorm" in sdk.logs(job)
 
-        job = sdk.wait(sdk.submit(gated(name, inputs, 0.25)), timeout=600, quiet=True)
+        job = sdk.wait(sdk.submit(gated(name, inputs, 0.25)), timeout=300, quiet=True)
         assert "gradNorm" not in sdk.logs(job), "a step was trained"
         assert job.status.artifact.step == rejected.progress.total_steps
         checkpoints = {key: time for key, time in stored.items() if key.startswith("checkpoints/")}

@@ -17,6 +17,9 @@ from tunelet_operator.resources.pod import names_disk, pod_template, reject_oper
 from tunelet_operator.resources.pod_template import merge_template
 
 _CPUS = 2
+# A small result asks for no more than a training pod does, so that it is judged or pushed wherever it could train.
+_SMALL_RESULT_CPUS = 0.5
+_SMALL_RESULT_BYTES = 2**30
 # Labels and annotations that make a pod wait for its gang, or that attach a GPU node's network devices.
 _TRAINING_PREFIXES = (
     *("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-min", "scheduling.x-k8s.io/pod-group"),
@@ -143,7 +146,8 @@ def _add_resources(pod: Object, size: ExportSize, limited: set[str], requests_di
 
     `limited` names the resources that the sidecar has limits on, as a ResourceQuota may demand of every container.
     """
-    needs = {"cpu": _CPUS, "memory": size.memory_bytes}
+    is_small = size.converted_bytes < _SMALL_RESULT_BYTES
+    needs = {"cpu": _SMALL_RESULT_CPUS if is_small else _CPUS, "memory": size.memory_bytes}
     work = next(volume for volume in pod["volumes"] if volume["name"] == "work")
     if work.get("emptyDir", {}).get("medium") == "Memory":
         needs["memory"] += size.disk_bytes
@@ -165,8 +169,8 @@ def _add_resources(pod: Object, size: ExportSize, limited: set[str], requests_di
     container["env"].append({"name": variable("export_disk"), "value": str(size.disk_bytes)})
 
 
-def _quantity(resource: str, amount: int) -> str:
-    return str(amount) if resource == "cpu" else f"{-(-amount // 2**20)}Mi"
+def _quantity(resource: str, amount: float) -> str:
+    return f"{amount:g}" if resource == "cpu" else f"{-(-int(amount) // 2**20)}Mi"
 
 
 def _check_merged(pod: Object, users_template: Object) -> None:

@@ -11,15 +11,15 @@ from tunelet_api.stored import ExportSize
 from tunelet_operator.config import Config
 from tunelet_operator.resources import children, names
 
-SIZE = ExportSize(converted_bytes=1, memory_bytes=3 * 2**30, disk_bytes=5 * 2**30 + 1)
+SIZE = ExportSize(converted_bytes=2**32, memory_bytes=3 * 2**30, disk_bytes=5 * 2**30 + 1)
 CONFIG = Config(trainer_image="trainer:1", own_namespace="ml", own_name="operator")
 GPUS = {"limits": {"nvidia.com/gpu": 8, "rdma/ib": 1}}
 
 
-def export_job(annotations=None, **sections):
+def export_job(annotations=None, size=SIZE, **sections):
     owner = manifest(parallel={"nodes": 4}, resources=GPUS, **sections)
     owner["metadata"] |= {"namespace": "ml", "uid": "uid", "annotations": annotations or {}}
-    return children.export_job(owner, FineTuneJob.model_validate(owner), 0, SIZE, CONFIG)
+    return children.export_job(owner, FineTuneJob.model_validate(owner), 0, size, CONFIG)
 
 
 def export_pod(pod_spec=None, **sections):
@@ -28,6 +28,11 @@ def export_pod(pod_spec=None, **sections):
 
 def resources(pod_spec=None, **sections):
     return export_pod(pod_spec, **sections)["containers"][0]["resources"]
+
+
+def test_a_small_result_needs_no_larger_node_than_its_training():
+    job = export_job(size=SIZE.model_copy(update={"converted_bytes": 2**20}))
+    assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "0.5"
 
 
 def test_it_is_one_pod_with_requests_that_fit_and_no_gpu():
