@@ -73,12 +73,11 @@ class Reason(StrEnum):
         "Set the length of training back. A new job can start from the result, through lora.initFrom or model.uri.",
     )
     EXPORT_INVALID = "ExportInvalid", Retry.NEVER, "The checkpoint is kept. Please report this."
-    GRADER_FAILED = "GraderFailed", Retry.NEVER, "Edit evaluation.graders. No step is trained again."
+    GRADER_FAILED = "GraderFailed", Retry.NEVER, "Correct the grader, or the row. Nothing has to be trained again."
     GATE_FAILED = (
         "GateFailed",
         Retry.NEVER,
-        "The checkpoints and the export are kept. After an edit of evaluation.gate, the job judges again without "
-        "training.",
+        "After an edit of evaluation.gate, the job judges again without training.",
     )
     PUBLISH_DENIED = (
         "PublishDenied",

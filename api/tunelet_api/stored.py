@@ -168,6 +168,8 @@ class Baseline(Record):
     metrics: dict[str, float] = {}
     """On the validation data, by their names in metrics.jsonl."""
     answers: list[str] = []
+    cut_answers: int = 0
+    """How many of them reached the limit of new tokens."""
     prompts_digest: str | None = None
     """Of what `answers` were generated from."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 import tunelet_api.spec
 from tunelet.manifest import job_document, manifest_error
@@ -65,7 +66,7 @@ class FineTuneJob:
             "apiVersion": f"{GROUP}/{VERSION}",
             "kind": KIND,
             "metadata": {"name": name} | {key: value for key, value in metadata.items() if value},
-            "spec": copy.deepcopy(spec),
+            "spec": to_jsonable_python(spec),  # A copy, with each `Path` as text.
         }
         self.validated()
 

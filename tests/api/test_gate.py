@@ -2,7 +2,7 @@ import pytest
 
 from tests.kit.manifests import spec_of
 from tunelet_api.early_stopping import Patience
-from tunelet_api.gate import headline, missed_thresholds, regression_notice
+from tunelet_api.gate import headline, missed_thresholds, regression_notice, unreachable_notices
 from tunelet_api.scores import Score
 from tunelet_api.spec import EarlyStopping
 from tunelet_api.stored import Baseline, StepMetrics
@@ -63,3 +63,24 @@ def test_patience_counts_evaluations_from_step_0(losses, min_delta, ends):
     history = [StepMetrics(step=step, eval_loss=loss, **others) for step, loss in enumerate(losses, 1)]
     settings = EarlyStopping.model_validate({"patience": 2, "minDelta": min_delta})
     assert Patience(settings, Baseline(metrics={"evalLoss": 3}), history).has_run_out == ends
+
+
+@pytest.mark.parametrize(
+    ("threshold", "count"),
+    [
+        ({"metric": "exact", "atLeast": 80}, 1),
+        ({"metric": "exact", "atLeast": 0.9, "atMost": 0.1}, 1),
+        ({"metric": "exact", "atLeast": 1}, 0),
+        ({"metric": "evalLoss", "overBase": 2}, 0),
+    ],
+)
+def test_a_threshold_that_no_model_can_meet_gets_a_notice(threshold, count):
+    assert len(unreachable_notices(gated(threshold))) == count
+
+
+def test_a_near_miss_shows_the_digits_that_differ():
+    scores = {"exact": Score(base=0.7, tuned=2 / 3)}
+    assert missed_thresholds(gated({"metric": "exact", "atLeast": 0.6667, "overBase": 0}), scores) == [
+        "exact is 0.6666666667, and must be at least 0.6667",
+        "exact went from 0.7 to 0.6667, and may not get worse",
+    ]

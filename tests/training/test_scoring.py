@@ -3,15 +3,16 @@
 import json
 import math
 import shutil
+import signal
 from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.kit import gang, preferences, reference, results, scoring
-from tests.kit.forked import run_job
+from tests.kit.forked import Run, run_job
 from tests.kit.gang import layout
-from tests.kit.local import write_job
+from tests.kit.local import tunelet, write_job
 from tests.kit.scoring import TEST, TRAIN, TRAINING, chat
 from tunelet_api.reasons import JobError
 from tunelet_sidecar.export.program import ExportPod
@@ -92,6 +93,8 @@ def test_a_failed_gate_releases_nothing_and_an_edit_judges_again_without_trainin
     assert "error: GateFailed: Step 24 is not released: exact is 0.6667, and must be at least 0.9." in failed.log
     assert not (out / "final").exists()
     assert not (out / "merged").exists()
+    assert "9 of the base's 9 answers were cut off" in failed.log
+    assert "rejected the model. It is in " in tunelet("pull", out, tmp_path / "pulled", code=1).stderr
     tuned = results.load_strictly(tiny_model, out / "exports/step-00000024")
     assert_scores_are_those_of(out / "rejected", base=reference.base(tiny_model), tuned=tuned)
     rejected = scoring.scores(out / "rejected")
@@ -128,6 +131,15 @@ def test_a_grader_that_fails_on_the_result_loses_no_step(job, tmp_path):
     assert "line 2: ZeroDivisionError" in failed.log
     assert run_job(graded("answer == 'ddd'")).last_step == 0
     assert scoring.scores(tmp_path / "out/final")["python"]["tuned"] >= 1 / len(TEST)
+
+
+def test_a_stop_interrupts_a_slow_grader(job):
+    code = "import time\ndef grade(answer):\n    print('grading', flush=True)\n    time.sleep(600)"
+    with Run(job(evaluation={"graders": [{"type": "python", "code": code, "timeoutSeconds": 600}]})) as run:
+        run.wait_for("grading")
+        run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 128 + signal.SIGINT
+    assert run.last_step == 0
 
 
 def test_an_export_pod_judges_the_gate(job, tmp_path):

@@ -94,7 +94,7 @@ class Trainer:
         if self.world.rank == 0:
             self._log_setup(trainable)
         if self.world.is_local_rank_zero:
-            self._recorder = Recorder(self.work, trainable, history, self._notices)
+            self._recorder = Recorder(self.work, trainable, history, self._all_notices)
         if not history and not (self._compute_reference() and self._complete_baseline()):
             return
         best, stopped = self._train_steps(history)
@@ -270,9 +270,11 @@ class Trainer:
             log.warning("%s", notice)
 
     def _notices(self) -> list[str]:
-        notices = [*self._early_stopping_notices, *self.train_step.kernels.notices, *self.train_step.batcher.notices]
-        if self._scorer:
-            notices += self._scorer.notices
+        notices = [*self.train_step.kernels.notices, *self.train_step.batcher.notices]
         if self._transport:
             notices += self._transport.notices(self._spec.parallel.nodes)
         return notices
+
+    def _all_notices(self) -> list[str]:
+        """Adds those that are logged as they arise."""
+        return [*self._early_stopping_notices, *self._notices(), *(self._scorer.notices if self._scorer else ())]

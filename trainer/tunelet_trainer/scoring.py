@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tunelet_api import identity
-from tunelet_api.reasons import JobError
+from tunelet_api.reasons import JobError, Reason
 from tunelet_api.scores import encode_scores, settings_digest
 from tunelet_api.stored import PREDICTIONS, SCORED_WITH, SCORES_FILE, Baseline, ScoredWith
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
@@ -83,16 +83,25 @@ class Scorer:
             log.info("The %s has answered in %.1f s", whose, time.perf_counter() - started)
         return answers
 
-    def _grade(self, answers: list[str]) -> Grades:
+    def _grade(self, answers: list[str]) -> Grades | None:
+        """Returns the answers' grades on every rank, or None if the job is stopped."""
+
+        def on_progress() -> None:
+            heartbeat.send()
+            if self._work.stop_requested():
+                raise JobError(Reason.INTERRUPTED, "Stopped while grading")
+
         world = self._world
         share = slice(world.rank, None, world.size)
         grades: Grades = []
         error = None
         try:
-            grades = grade(self._spec.graders, self._rows[share], answers[share], heartbeat.send)
+            grades = grade(self._spec.graders, self._rows[share], answers[share], on_progress)
         except JobError as raised:
             error = (raised.reason, str(raised))
         errors = list(filter(None, world.all_gather(error)))
+        if any(reason == Reason.INTERRUPTED for reason, _ in errors):
+            return None
         if errors:  # On every rank, so that no pod takes it for a lost peer and ends before its upload.
             raise JobError(*errors[0])
         by_rank = world.all_gather(grades)
@@ -108,10 +117,20 @@ class Scorer:
             if answers is None:
                 return False
             baseline.answers = [answer.text for answer in answers]
+            baseline.cut_answers = sum(answer.is_cut for answer in answers)
             baseline.prompts_digest = self._prompts_digest
-        self._base_grades = self._grade(baseline.answers)
+        self._note_cut_answers("base", baseline.cut_answers)
+        self._base_grades = self._grade(baseline.answers) or []
         self._on_progress(None)
-        return True
+        return bool(self._base_grades)
+
+    def _note_cut_answers(self, whose: str, count: int) -> None:
+        if not count:
+            return
+        notice = f"{count} of the {whose}'s {len(self._rows)} answers were cut off by evaluation.maxNewTokens"
+        self.notices.append(notice)
+        if self._world.rank == 0:
+            log.warning("%s", notice)
 
     def _load_best(self) -> bool:
         """Waits until the sidecar offers the best step's checkpoint, and loads it. Returns False if stopped first."""
@@ -132,16 +151,12 @@ class Scorer:
         answers = self._answer("result")
         if answers is None:
             return
-        cut = sum(answer.is_cut for answer in answers)
-        if cut:
-            self.notices.append(f"{cut} of the result's {len(answers)} answers were cut off by evaluation.maxNewTokens")
+        self._note_cut_answers("result", sum(answer.is_cut for answer in answers))
         texts = [answer.text for answer in answers]
         grades = self._grade(texts)
         self._on_progress(None)
-        if self._world.rank != 0:
+        if grades is None or self._world.rank != 0:
             return
-        for notice in self.notices:
-            log.warning("%s", notice)
         folder = self._work.saving_scores
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

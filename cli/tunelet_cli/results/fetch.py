@@ -18,7 +18,7 @@ from tunelet_api.defaults import as_run
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.schema import explain
 from tunelet_api.spec import Storage
-from tunelet_api.stored import EXPORTS, FINAL, GGUF, MANIFEST, MERGED, Manifest, step_folder, step_of
+from tunelet_api.stored import EXPORTS, FINAL, GGUF, MANIFEST, MERGED, REJECTED, Manifest, step_folder, step_of
 from tunelet_cli.manifest import UserError
 from tunelet_cli.results.folder import scratch_beside
 from tunelet_cli.results.volume import VolumeStore, job_for
@@ -109,6 +109,10 @@ class Result:
         return UserError(f"{self.uri} has no readable {MANIFEST}, so it is not a complete result")
 
     def _missing(self) -> UserError:
+        rejected = self.parent.manifest(REJECTED)
+        if rejected and not self.parent.manifest(FINAL):
+            export = self.parent.store.uri(step_folder(EXPORTS, rejected.step))
+            return UserError(f"{self.uri} does not exist, because the gate has rejected the model. It is in {export}")
         output_format = all_formats().get(self.folder)
         if output_format:
             return UserError(f"{self.uri} is not there; {output_format.hint_if_missing}")

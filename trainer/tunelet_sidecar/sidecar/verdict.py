@@ -7,7 +7,18 @@ from tunelet_api.gate import missed_thresholds, regression_notice
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.scores import Scores, decode_scores, encode_scores
 from tunelet_api.spec import Spec
-from tunelet_api.stored import FINAL, PREDICTIONS, REJECTED, SCORED_WITH, SCORES, SCORES_FILE, Manifest
+from tunelet_api.stored import (
+    EXPORTS,
+    FINAL,
+    PREDICTIONS,
+    PREVIOUS,
+    REJECTED,
+    SCORED_WITH,
+    SCORES,
+    SCORES_FILE,
+    Manifest,
+    step_folder,
+)
 from tunelet_pod.process import log
 from tunelet_sidecar.output.reader import OutputReader
 from tunelet_sidecar.output.scores import final_scores, has_other_graders, scored_with, validation_scores
@@ -49,7 +60,11 @@ def rejection(output: OutputReader, spec: Spec, scores: Scores, step: int) -> Jo
     missed = missed_thresholds(spec, scores)
     if not missed:
         return None
-    cause = f"Step {step} is not released: {'; '.join(missed)}. Its scores are in {output.store.uri(REJECTED)}"
+    where = f"It is in {output.store.uri(step_folder(EXPORTS, step))}, and its scores are in {REJECTED}/"
+    earlier = list(output.steps(PREVIOUS))
+    if earlier:
+        where += f". The result that was released before is in {step_folder(PREVIOUS, earlier[-1])}/"
+    cause = f"Step {step} is not released: {'; '.join(missed)}. {where}"
     return JobError(Reason.GATE_FAILED, cause)
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from tunelet_api import identity
 from tunelet_api.early_stopping import Patience
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.stored import CHECKPOINTS, EXPORTS, FINAL, RECEIPTS, Claim, Provenance, step_folder
@@ -65,6 +66,11 @@ def lead(work: WorkDir, output: Output, staged: Staged, origin: Origin | None) -
         notices += extending.keep_result(work, output, under_lock, guard)
         notices.append(f"Steps up to {step} were trained with the learning rate schedule of a shorter run")
         provenance.extended_after = [*(provenance.extended_after or ()), step]
+    if under_lock.newest and not resumes:
+        deleted = f"output.overwrite deletes the earlier run, up to its step {under_lock.newest.step}"
+        if identity.is_longer(provenance.settings, under_lock.newest.provenance.settings):
+            deleted += ". Without that field, a longer job extends the run instead"
+        log.warning("%s", deleted)
     ownership.record_missing_intents(output, before_lock, step, staged.total_steps, guard)
     _delete_after(step, output, guard, spec.output.overwrite)
     if origin and not step:

@@ -3,9 +3,9 @@
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Export, Progress, Report, shortened
 from tunelet_api.spec import Spec
-from tunelet_api.stored import FINAL, METRICS, Manifest, Provenance, parse_metrics
+from tunelet_api.stored import FINAL, METRICS, SCORED_WITH, Manifest, Provenance, ScoredWith, parse_metrics
 from tunelet_pod.process import log
-from tunelet_pod.workdir import WorkDir
+from tunelet_pod.workdir import WorkDir, write
 from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.output import format_folders, lock
 from tunelet_sidecar.output.folders import Output
@@ -15,7 +15,7 @@ from tunelet_sidecar.sidecar.publish import Publisher
 from tunelet_sidecar.sidecar.verdict import final_notices, judge_final
 from tunelet_sidecar.stage import ownership
 from tunelet_sidecar.stage.extending import is_extension
-from tunelet_sidecar.stage.inputs import Inputs
+from tunelet_sidecar.stage.inputs import Inputs, digest_of_test_data
 from tunelet_sidecar.stage.prepare import prepare_run
 from tunelet_sidecar.stage.provenance import check_model_of_result
 
@@ -61,6 +61,7 @@ def complete_result(
 
     If they are for an export pod to add, it returns what that pod needs.
     """
+    write(work.storage_file, Report(scores=final_scores(output, final) or None))  # For a gate's failure to report.
     judge_final(output, work.job.spec, final)
     missing = missing_formats(output, final, work.job.spec)
     for folder in missing:
@@ -72,10 +73,18 @@ def complete_result(
         check_model_of_result(work, output, final)
         if work.job.spec.output.publish:
             export = hand_over_pushes(work, output, final, found)
-    for notice in final_notices(output, work.job.spec, final_scores(output, final)):
+    for notice in _notices(output, work.job.spec, inputs, final):
         log.warning("%s", notice)
     log.info("Nothing to train: %s already holds this job's result", output.store.uri(FINAL))
     return export
+
+
+def _notices(output: Output, spec: Spec, inputs: Inputs, final: Manifest) -> list[str]:
+    notices = final_notices(output, spec, final_scores(output, final))
+    record = output.read(f"{FINAL}/{SCORED_WITH}", ScoredWith) if inputs.test else None
+    if record and record.test_files not in (None, digest_of_test_data(inputs.test)):
+        notices.append(f"The scores in {FINAL}/ are of other test data than today's. `tunelet eval` scores it on that")
+    return notices
 
 
 def _add_formats(
@@ -93,7 +102,7 @@ def _add_formats(
     return None
 
 
-def result_report(output: Output, spec: Spec, final: Manifest, export: Export | None = None) -> Report:
+def result_report(output: Output, spec: Spec, inputs: Inputs, final: Manifest, export: Export | None = None) -> Report:
     """Returns the status of a job that has finished before. While it needs `export`, it has no artifact."""
     metrics = output.store.read(f"{FINAL}/{METRICS}")
     history = parse_metrics(metrics.content) if metrics else []
@@ -107,5 +116,5 @@ def result_report(output: Output, spec: Spec, final: Manifest, export: Export | 
         artifact=artifact,
         export=export,
         scores=scores or None,
-        notices=shortened(final_notices(output, spec, scores)) or None,
+        notices=shortened(_notices(output, spec, inputs, final)) or None,
     )

@@ -8,6 +8,7 @@ tokenizes.
 import time
 
 from tunelet_api import identity
+from tunelet_api.gate import unreachable_notices
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.report import Failure, Progress, Report, shortened
 from tunelet_api.spec.values import amount
@@ -62,7 +63,7 @@ def stage(work: WorkDir, owns_process: bool = False) -> Report:
     final = finished.find_result(output, found, resumed_run, spec, is_leader)
     if final:
         export = finished.complete_result(work, output, inputs, final, found) if is_leader else None
-        return finished.result_report(output, spec, final, export)
+        return finished.result_report(output, spec, inputs, final, export)
 
     if is_leader:
         ownership.refuse_conflicts(output, found, spec, resumes=resumed_run is not None)
@@ -188,7 +189,7 @@ def _first_report(
         train_examples, _ = open_examples(work, staged.data)
         resume_notices += label_notices(spec, history, train_examples)
     if work.placement.node == 0:
-        resume_notices += output.store.notices()
+        resume_notices += [*unreachable_notices(spec), *output.store.notices()]
     for notice in resume_notices:
         log.warning("%s", notice)
     return Report(
