@@ -221,7 +221,7 @@ def find(
         return _result_of_job(cluster, source, folder, endpoint)
     storage = storage_at(endpoint)
     in_output = _result_at(f"{source.rstrip('/')}/{folder}", storage)
-    if folder != FINAL or in_output.parent.manifest(in_output.folder):
+    if folder != FINAL or any(map(in_output.parent.manifest, (FINAL, REJECTED))):
         return in_output
     return _result_at(source, storage)
 
