@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import uuid
 from functools import cache
 
@@ -30,6 +31,9 @@ os.environ |= {
     "GOOGLE_BEARER_TOKEN": TOKEN,
     "KUBECONFIG": os.devnull,
 }
+
+# A shell starts a background command with SIGINT ignored. Every process that a test interrupts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 disable_hub_kernels()  # The references, too, are plain transformers.
 
