@@ -51,7 +51,7 @@ def python_grades(
             requests.seek(0)
             inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
             child = subprocess.Popen(
-                [sys.executable, "-P", str(_PROGRAM), str(os.getpid())],
+                [sys.executable, "-P", "-u", str(_PROGRAM), str(os.getpid())],
                 stdin=requests,
                 stdout=subprocess.PIPE,
                 bufsize=0,  # `select` cannot see into a buffer.
