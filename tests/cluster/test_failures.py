@@ -171,7 +171,13 @@ def test_a_nan_loss_fails_the_job_at_once(cluster, start, model_with_infinite_we
 
 @pytest.mark.background
 def test_a_pod_that_is_evicted_for_disk_says_so(start):
-    job = start(**slow_job(nodes=1, volumes=[{"name": "work", "emptyDir": {"sizeLimit": "8Ki"}}]))
+    """The volume is not `work`, whose limit `stage` would refuse before the kubelet has measured it."""
+    sections = slow_job(nodes=1, volumes=[{"name": "small", "emptyDir": {"sizeLimit": "8Ki"}}])
+    sections["training"]["maxSteps"] = 10_000
+    (trainer,) = sections["podTemplate"]["spec"]["containers"]
+    trainer["volumeMounts"].append({"name": "small", "mountPath": "/small"})
+    trainer["lifecycle"] = {"postStart": {"exec": {"command": ["sh", "-c", "head -c 1M /dev/zero > /small/filler"]}}}
+    job = start(**sections)
     out_of_disk = job.await_reason("Running", "OutOfDisk")
     assert "EmptyDir" in out_of_disk["message"]
     evicted = job.client.get("events", "--field-selector=reason=Evicted")["items"]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.cluster
 
 def test_watching_shows_step_and_loss_moving(undisturbed):
     header, *rows = (line.split() for line in undisturbed.kubectl_watch.splitlines())
-    assert header == ["NAME", "PHASE", "STEP", "OF", "LOSS", "ETA", "AGE"]
+    assert header == ["NAME", "PHASE", "STEP", "OF", "LOSS", "SCORE", "ETA", "AGE"]
     moving = {(int(row[2]), float(row[4])) for row in rows if row[1:2] == ["Training"] and len(row) == 7}
     assert len(moving) >= 2, undisturbed.kubectl_watch
     losses = {line["step"]: line["loss"] for line in results.metrics(undisturbed.final)}
@@ -35,7 +35,7 @@ def test_succeeded_means_that_plain_peft_loads_the_result(client, undisturbed, t
 
     status = job.status()
     digest = hashlib.sha256((final / "manifest.json").read_bytes()).hexdigest()
-    assert status["artifact"] == {"uri": f"{job.output}/final", "digest": f"sha256:{digest}"}
+    assert status["artifact"] == {"uri": f"{job.output}/final", "digest": f"sha256:{digest}", "step": STEPS}
     assert status["trainableParameters"] == sum(tensor.numel() for tensor in results.tensors(final).values())
     assert status["progress"]["step"] == STEPS
     assert status["checkpoint"]["step"] == STEPS
