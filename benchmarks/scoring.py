@@ -24,7 +24,7 @@ from benchmarks.local import manifest
 from benchmarks.speed.workloads import local_copy
 
 _MAX_NEW_TOKENS = 24
-_BATCH_SIZES = (32, 64, 128, 256)
+_BATCH_SIZES = (32, 64, 128)
 _STEPS = 40
 
 

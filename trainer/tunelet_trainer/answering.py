@@ -17,6 +17,7 @@ from tunelet_trainer.forward import embedding_soft_tokens
 from tunelet_trainer.generation import CACHE_TOKENS, Answer, Decoder, Prompt, StopRule
 from tunelet_trainer.kernels import rope
 from tunelet_trainer.kernels.attention import VARLEN, to_device, uses_varlen
+from tunelet_trainer.kernels.decoding import DECODING
 from tunelet_trainer.parallel.out_of_memory import AllRanksOutOfMemoryError
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.step import TrainStep
@@ -67,7 +68,9 @@ class DistributedDecoder(Decoder):
         """Takes out the kernels that rely on packing, and so know no cache."""
         was_varlen = uses_varlen(self._model)
         if was_varlen:
-            set_text_attention(self._model, self._train_step.models_attention)
+            # The probe has shown that such a model's attention needs no more than a mask.
+            own = self._train_step.models_attention
+            set_text_attention(self._model, DECODING if own == "sdpa" else own)
         rope.unset_sequences(self._model)
         with self._train_model.evaluating():
             yield

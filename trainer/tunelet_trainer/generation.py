@@ -22,11 +22,12 @@ from tunelet_api.reasons import JobError, Reason
 from tunelet_model.compat.transformers import needs_no_mask
 from tunelet_trainer.kernels import rope
 from tunelet_trainer.kernels.attention import to_device
+from tunelet_trainer.kernels.decoding import PreallocatedLayer
 from tunelet_trainer.kernels.plan import why_position_matters
 
 CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**17}
 """By default, the most tokens that a batch's cache holds if all its answers get as long as they may."""
-_MAX_BATCH_SIZE = 256
+_MAX_BATCH_SIZE = {"cpu": 128, "cuda": 256}
 # A shorter prefix saves less than its forward pass costs.
 _MIN_SHARED_TOKENS = 4
 
@@ -61,6 +62,11 @@ class StopRule:
         """Returns the answer that these generated tokens spell."""
         text = self.decode(ids[:-1] if ids[-1] in self.tokens else ids)
         return Answer(text.partition(self.text)[0] if self.text else text, is_cut=not self.ends(ids))
+
+
+def _preallocated(layer: Any) -> Any:
+    """Returns a faster stand-in for a plain layer of a cache. That of a decoder layer without attention is empty."""
+    return PreallocatedLayer(layer) if type(layer) is DynamicLayer and layer.get_seq_length() else layer
 
 
 class Decoder:
@@ -112,7 +118,7 @@ class Decoder:
         for index in sorted(indices, key=lambda index: -len(prompts[index].ids)):
             length = len(prompts[index].ids)
             fits = (len(batch) + 1) * (longest + self._max_new_tokens) <= cache_tokens
-            is_full = len(batch) >= min(max_size, _MAX_BATCH_SIZE) or not fits
+            is_full = len(batch) >= min(max_size, _MAX_BATCH_SIZE[self.device.type]) or not fits
             if batch and (is_full or (length != longest and not self._may_pad)):
                 yield batch
                 batch = []
@@ -171,6 +177,7 @@ class Decoder:
             _, cache = self._forward(input_ids[:1, : len(prefix)], mask[:1, : len(prefix)], None)
             cache.reorder_cache(mask.new_zeros(len(prompts)))
         tokens, cache = self._forward(input_ids[:, len(prefix) :], mask, cache, () if prefix else prompts)
+        cache.layers = [_preallocated(layer) for layer in cache.layers]
         return tokens, mask, cache
 
     def _limit(self, prompt: Prompt) -> int:
