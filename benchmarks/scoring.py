@@ -61,11 +61,15 @@ def _generate(model: Any, tokenizer: Any, prompts: list[list[int]], size: int, c
     return time.perf_counter() - started, [answers[index] for index in range(len(prompts))]
 
 
-def _fastest(model: Any, tokenizer: Any, prompts: list[list[int]]) -> tuple[float, str, list[str]]:
-    """Tries each batch size, and then the static cache. Returns the best time, its settings and the answers."""
-    trials = {(size, "dynamic"): _generate(model, tokenizer, prompts, size, "dynamic") for size in _BATCH_SIZES}
-    size, _ = min(trials, key=trials.__getitem__)
-    trials[size, "static"] = _generate(model, tokenizer, prompts, size, "static")
+def _fastest(
+    model: Any, tokenizer: Any, prompts: list[list[int]], given_size: int | None
+) -> tuple[float, str, list[str]]:
+    """Tries each batch size and then the static cache, or only `given_size`. Returns the best trial."""
+    sizes = [given_size] if given_size else _BATCH_SIZES
+    trials = {(size, "dynamic"): _generate(model, tokenizer, prompts, size, "dynamic") for size in sizes}
+    if not given_size:
+        size, _ = min(trials, key=trials.__getitem__)
+        trials[size, "static"] = _generate(model, tokenizer, prompts, size, "static")
     print({settings: round(seconds, 1) for settings, (seconds, _) in trials.items()}, file=sys.stderr)
     size, cache = min(trials, key=trials.__getitem__)
     seconds, answers = trials[size, cache]
@@ -75,7 +79,9 @@ def _fastest(model: Any, tokenizer: Any, prompts: list[list[int]]) -> tuple[floa
 def main(folder: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    data = parser.parse_args().data.resolve()
+    parser.add_argument("--batch-size", type=int, help="for `generate`, instead of tuning it")
+    arguments = parser.parse_args()
+    data = arguments.data.resolve()
     with (data / "test.csv").open(encoding="utf-8", newline="") as file:
         rows = random.Random(0).sample(list(csv.DictReader(file)), SAMPLE)
     model_dir = local_copy(MODEL, folder / "model")
@@ -91,7 +97,7 @@ def main(folder: Path) -> None:
     for whose, key in (("base", "base"), ("result", "tuned")):
         if whose == "result":
             model = PeftModel.from_pretrained(model, final).merge_and_unload()
-        seconds, settings, answers = _fastest(model, tokenizer, prompts)
+        seconds, settings, answers = _fastest(model, tokenizer, prompts, arguments.batch_size)
         equal = sum(line[key]["answer"] == answer for line, answer in zip(predictions, answers, strict=True))
         cells = [whose, f"{ours[whose]} s", f"{seconds:.1f} s ({settings})", f"{seconds / ours[whose]:.2f}", equal]
         print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -28,6 +28,8 @@ from tunelet_trainer.kernels.plan import why_position_matters
 CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**17}
 """By default, the most tokens that a batch's cache holds if all its answers get as long as they may."""
 _MAX_BATCH_SIZE = {"cpu": 128, "cuda": 256}
+# About as many tokens of prefill as the decoding steps of one more batch would cost.
+_MAX_PADDING = {"cpu": 256, "cuda": 2**14}
 # A shorter prefix saves less than its forward pass costs.
 _MIN_SHARED_TOKENS = 4
 
@@ -113,17 +115,21 @@ class Decoder:
         self, prompts: Sequence[Prompt], indices: Iterable[int], cache_tokens: int, max_size: int
     ) -> Iterator[list[int]]:
         """Yields these indices of prompts in batches of similar length. The longest come first, to fail early."""
+        max_padding = _MAX_PADDING[self.device.type] if self._may_pad else 0
         batch: list[int] = []
         longest = 0
+        padding = 0
         for index in sorted(indices, key=lambda index: -len(prompts[index].ids)):
             length = len(prompts[index].ids)
             fits = (len(batch) + 1) * (longest + self._max_new_tokens) <= cache_tokens
             is_full = len(batch) >= min(max_size, _MAX_BATCH_SIZE[self.device.type]) or not fits
-            if batch and (is_full or (length != longest and not self._may_pad)):
+            padding += longest - length
+            if batch and (is_full or padding > max_padding):
                 yield batch
                 batch = []
             if not batch:
                 longest = length
+                padding = 0
             batch.append(index)
         if batch:
             yield batch
