@@ -47,7 +47,7 @@ class PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
     values: Tensor
 
     def __init__(self, filled: DynamicLayer) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(filled.__dict__)
         self._buffers: tuple[Tensor, Tensor] | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
