@@ -112,8 +112,6 @@ def _entries(job: Object, status: Status) -> Iterator[tuple[str, RenderableType]
     if status.export and status.phase != Phase.SUCCEEDED:
         needs = f"{decimal(status.export.memory_bytes)} of memory and {decimal(status.export.disk_bytes)} of disk"
         yield "Export", f"{_task(status.export)}\nIts pod has no GPUs, and needs {needs}."
-    if status.published:
-        yield "Published", "\n".join(f"{pushed.uri}@{pushed.digest}" for pushed in status.published)
     if status.data:
         data = status.data
         counts = f"{data.examples:,} examples of {data.rows:,} rows"

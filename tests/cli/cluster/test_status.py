@@ -70,3 +70,4 @@ def test_the_scores_and_what_is_published_are_shown():
     assert "exact 0.85; the base has 0.125; the difference is +0.65 to +0.8 (95% CI)" in printed
     assert "evalRewardAccuracy 0.7" in printed
     assert "oci://registry/intents:1  sha256:abc" in printed
+    assert printed.count("Published") == 1
