@@ -12,7 +12,7 @@ from tunelet_api.stored import PREDICTIONS, SCORED_WITH, SCORES_FILE, Baseline, 
 from tunelet_data.chat.tokenizer import load_tokenizer, position_limit
 from tunelet_data.scoring.answers import decode_answer
 from tunelet_data.scoring.grading import grade
-from tunelet_data.scoring.results import compare, write_predictions
+from tunelet_data.scoring.results import Grades, compare, write_predictions
 from tunelet_data.scoring.rows import ScoringRow, read_rows
 from tunelet_data.token_store import Examples
 from tunelet_model.stop_tokens import base_stop_tokens
@@ -23,9 +23,6 @@ from tunelet_trainer.answering import DistributedDecoder
 from tunelet_trainer.generation import Answer, Prompt, StopRule
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.step import TrainStep
-
-Grades = list[dict[str, float]]
-"""Each row's grade by metric."""
 
 _POLL_SECONDS = 0.2
 
@@ -56,7 +53,7 @@ class Scorer:
         self._on_progress = on_progress
         self._rows = read_rows(work.scoring_rows)
         self._prompts = [_prompt(row, validation, bool(work.staged.prefix_width)) for row in self._rows]
-        self._base_grades: Grades = []
+        self._base_grades: list[Grades] = []
         self.notices: list[str] = []
 
         staged = work.staged
@@ -83,7 +80,7 @@ class Scorer:
             log.info("The %s has answered in %.1f s", whose, time.perf_counter() - started)
         return answers
 
-    def _grade(self, answers: list[str]) -> Grades | None:
+    def _grade(self, answers: list[str]) -> list[Grades] | None:
         """Returns the answers' grades on every rank, or None if the job is stopped."""
 
         def on_progress() -> None:
@@ -93,7 +90,7 @@ class Scorer:
 
         world = self._world
         share = slice(world.rank, None, world.size)
-        grades: Grades = []
+        grades: list[Grades] = []
         error = None
         try:
             grades = grade(self._spec.graders, self._rows[share], answers[share], on_progress)

@@ -159,7 +159,7 @@ def _answer_with_both(
     stop_text = local.encoder.stop_text if local.encoder.stop_token is None else ""
     stop = StopRule(frozenset(local.eos_tokens(model)), stop_text, partial(decode_answer, local.tokenizer))
     tuned = _answers(model, stop, positions, spec, rows, "tuned")
-    if local.is_adapter and spec.lora.bias == "none":
+    if local.can_disable_adapter:
         with model.disable_adapter():
             return _answers(model, stop, positions, spec, rows, "base"), tuned
     del model

@@ -74,7 +74,7 @@ class _Generator:
         projection = load_file(local.folder / PROJECTION_FILE) if spec.graph_prefix else None
         if options.vector and not projection:
             raise UserError("--vector is for a job with graphPrefix")
-        if options.compare and (spec.lora.bias != "none" or not local.is_adapter):
+        if options.compare and not local.can_disable_adapter:
             raise UserError("--compare needs an adapter that can be turned off: no whole model, and no lora.bias")
         self._vector = _parse_vector(options.vector, projection["weight"].shape[1]) if projection else None
 

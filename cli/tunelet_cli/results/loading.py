@@ -43,6 +43,8 @@ class LocalResult:
         self.scratch = scratch
         """A temporary directory, which lives as long as the copy."""
         self.is_adapter = (folder / ADAPTER_CONFIG).exists()
+        self.can_disable_adapter = self.is_adapter and spec.lora.bias == "none"
+        """Whether turning the adapter off gives the base model. Trained biases would stay."""
         self.tokenizer = without_defaults(load_tokenizer(folder, str(folder)), spec.data, today)
         """With the chat template of training, which does not add the job's system prompt by itself."""
         self.encoder = ChatEncoder(self.tokenizer, spec.data, today)

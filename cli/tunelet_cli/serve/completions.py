@@ -100,8 +100,7 @@ class Completions:
         self._decoder = Decoder(model, local.eos_tokens(model))
         self._context = context_length(base)
         self._started = int(time.time())
-        can_disable_adapter = local.is_adapter and local.spec.lora.bias == "none"
-        self.model_names = [TUNED, BASE] if can_disable_adapter else [TUNED]
+        self.model_names = [TUNED, BASE] if local.can_disable_adapter else [TUNED]
 
     def describe(self, name: str) -> Json:
         """Returns an entry of `/v1/models`, or raises `ApiError` if there is no such model."""
