@@ -7,7 +7,7 @@ import torch
 from tests.kit import tiny
 from tests.kit.train_model import gradient_of, load_train_model, perturb, probe
 from tunelet_data.example import Example
-from tunelet_trainer.kernels import liger
+from tunelet_trainer.kernels.installed import has_liger
 
 GPU = torch.device("cuda", 0)
 FAMILIES = {"llama": {}, "mistral": {"sliding_window": 6}, "mixtral": {}, "deepseek_v3": {"qk_rope_head_dim": 8}}
@@ -31,7 +31,7 @@ def gradient(folder, dtype, kernels):
     return gradient_of(*probed(folder, dtype, kernels), examples())
 
 
-@pytest.mark.parametrize("kernels", ["auto", "liger"] if liger.is_installed() else ["auto"])
+@pytest.mark.parametrize("kernels", ["auto", "liger"] if has_liger() else ["auto"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_gradient_is_as_near_to_the_exact_one_as_without_optimizations(family, kernels, tmp_path):
     settings = {"initializer_range": 0.1, **FAMILIES[family]}

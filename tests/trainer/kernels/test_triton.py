@@ -9,14 +9,12 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
-from scripts.lock_cuda import CUDA, read_pins
-from tests.kit.parts import CHECKOUT, need
+from tests.kit import triton
 
 pytestmark = pytest.mark.slow
 
@@ -25,28 +23,13 @@ SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 MAX_THREADS = 1024
 
 
-def install_triton():
-    """Returns a folder with the image's triton and liger-kernel, which no other process has on its path."""
-    pins = read_pins(CUDA.read_text())
-    folder = CHECKOUT / ".venv/triton" / f"{pins['triton']}-liger-{pins['liger-kernel']}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = Path(scratch) / "packages"
-            pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--constraint", CUDA, "--target", draft]
-            done = subprocess.run([*pip, "triton", "liger-kernel"], capture_output=True, text=True)
-            need(done.returncode == 0, f"triton and liger-kernel, which pip could not install:\n{done.stderr}")
-            draft.rename(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     """For each compute capability, the kernels of each call's forward and backward, compiled with an empty cache."""
     folder = tmp_path_factory.mktemp("triton")
     script = Path(__file__).with_name("compile_triton.py")
     command = [sys.executable, script, folder / "report.json", *map(str, SHARED_MEMORY_KIB)]
-    environment = os.environ | {"PYTHONPATH": str(install_triton()), "TRITON_CACHE_DIR": str(folder / "cache")}
+    environment = os.environ | {"PYTHONPATH": str(triton.installed()), "TRITON_CACHE_DIR": str(folder / "cache")}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "report.json").read_text())
@@ -70,7 +53,7 @@ def test_every_launched_kernel_compiles_and_fits_the_gpu(reports, capability):
 
 def test_the_calls_reach_each_variant_of_ligers_kernels(reports):
     """Liger chooses among them by shape and by GPU. Its fused gate-up SwiGLU is another function's."""
-    ops = install_triton() / "liger_kernel/ops"
+    ops = triton.installed() / "liger_kernel/ops"
     source = (ops / "rms_norm.py").read_text() + (ops / "swiglu.py").read_text()
     launched = {name for name in re.findall(r"(_\w+_kernel\w*)\[", source) if "fused_gate_up" not in name}
     compiled = {kernel["kernel"] for report in reports.values() for kernel in kernels_of(report)}

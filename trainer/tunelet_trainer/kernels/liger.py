@@ -1,7 +1,6 @@
 """`kernels: liger`: Liger's Triton kernels for RMSNorm and SwiGLU, in the families that have Llama's."""
 
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,12 +10,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Training
 from tunelet_model.compat.torch import patch_forward
+from tunelet_trainer.kernels.installed import has_liger
 from tunelet_trainer.kernels.norm import modules_like, rms_norms
-
-
-def is_installed() -> bool:
-    """Returns whether liger-kernel is installed, without importing it."""
-    return find_spec("liger_kernel") is not None
 
 
 def norm_forward(module: Any, hidden: Tensor) -> Tensor:
@@ -54,7 +49,7 @@ def gated_mlps(model: nn.Module) -> list[Any]:
 
 def require(model: nn.Module) -> None:
     """Refuses `kernels: liger` where it could do nothing."""
-    if not is_installed():
+    if not has_liger():
         raise JobError(Reason.INVALID_SPEC, "training.kernels: liger needs tunelet[liger]")
     if not (rms_norms(model) or gated_mlps(model)):
         raise JobError(Reason.INVALID_SPEC, "training.kernels: liger has no kernel for this model's layers; use auto")

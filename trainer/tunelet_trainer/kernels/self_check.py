@@ -18,6 +18,7 @@ from torch.nn.functional import linear, silu
 from tunelet_model import onednn
 from tunelet_model.grouped_matmul import grouped_matmul, matmul_by_expert
 from tunelet_trainer.kernels import attention, cross_entropy, liger, norm
+from tunelet_trainer.kernels.installed import has_liger
 from tunelet_trainer.kernels.linear import fused_lora, onednn_linear
 from tunelet_trainer.kernels.packing import pack
 from tunelet_trainer.launch.failures import is_gpu_out_of_memory
@@ -200,7 +201,7 @@ def applicable(device: torch.device, dtype: torch.dtype) -> list[str]:
     names = [ATTENTION, HEAD, NORMS, LORA, GROUPED_MATMUL]
     if dtype == torch.float32 and onednn.supports(device, dtype):
         names.append(ONEDNN)
-    if device.type == "cuda" and liger.is_installed():
+    if device.type == "cuda" and has_liger():
         names += [LIGER_NORMS, LIGER_SWIGLU]
     return names
 

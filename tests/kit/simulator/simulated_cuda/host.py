@@ -10,6 +10,8 @@ syncs = Counter()
 """By what made the host wait."""
 collectives = Counter()
 """By operator."""
+watchers = []
+"""Each is called after every launch, with its name and a `(tensor, bytes)` for each tensor read and each written."""
 
 _host_view = torch.ops.simulated_cuda.host_view.default
 _pending = []
@@ -19,6 +21,13 @@ _sync_debug_mode = ["default"]
 def reset_counters():
     for counter in (launches, syncs, collectives):
         counter.clear()
+
+
+def launch(name, traffic):
+    """Counts a launch, and tells the watchers of it."""
+    launches[name] += 1
+    for watcher in watchers:
+        watcher(name, traffic)
 
 
 def set_sync_debug_mode(mode):

@@ -50,6 +50,13 @@ def tensors_in(value):
     return found
 
 
+def _traffic(values):
+    """Returns the bytes of each tensor, as if an operator moved them all once. A broadcast one has fewer."""
+    if not host.watchers:
+        return []
+    return [(tensor, min(tensor.nbytes, tensor.untyped_storage().nbytes())) for tensor in tensors_in(values)]
+
+
 def _empty(size, stride=None, dtype=None, device=None, memory_format=None, **_options):
     if stride is None:
         stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
@@ -59,7 +66,7 @@ def _empty(size, stride=None, dtype=None, device=None, memory_format=None, **_op
 def _copy(target, source, non_blocking=False):
     source = torch.as_tensor(source)
     if target.is_cuda and source.is_cuda:
-        host.launches["copy_"] += 1
+        host.launch("copy_", _traffic([target, source]))
     elif target.is_cuda and non_blocking:
         host.deliver_to(source)
     elif non_blocking and target.is_pinned():
@@ -111,12 +118,12 @@ class _Kernel:
         gpu = self._common_device(given)
         if self._synchronizes(given):
             host.synchronize(self._name)
-        host.launches[self._name] += 1
 
         views = {name: self._on_host(name, value) for name, value in given.items()}
         positional = list(views.values())[: len(args)]
         compute = kernels.OWN.get(self._name, self._operator)
         result = compute(*positional, **{name: views[name] for name in kwargs})
+        host.launch(self._name, _traffic([*views.values(), result]))
 
         originals = {}
         for name in self._written:
