@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 from transformers import PreTrainedModel
 
 from tunelet_api.reasons import JobError, Reason
@@ -21,6 +21,8 @@ from tunelet_api.spec import Spec
 from tunelet_model.compat.torch import patch_forward
 from tunelet_model.compat.transformers import apply_gate, has_transposed_stacks, is_fused_experts
 from tunelet_model.grouped_matmul import GroupedMatmul, grouped_matmul, token_counts
+from tunelet_model.recomputation import without_recomputation
+from tunelet_model.routing import Permutation, RoutingKernels, combine, gather
 
 STACKS = ("gate_up_proj", "down_proj")
 _UNGATED_STACKS = ("up_proj", "down_proj")
@@ -103,17 +105,22 @@ def _bias_of_tokens(bias: Tensor, ends: Tensor, tokens: int) -> Tensor:
     """Repeats each expert's bias for its tokens: [experts, outputs] to [tokens, outputs]."""
     if bias.requires_grad:  # Its gradient is a sum over thousands of tokens.
         bias = bias.float()
-    return bias.repeat_interleave(token_counts(ends), dim=0, output_size=tokens)
+    expert_of_token = torch.repeat_interleave(token_counts(ends), output_size=tokens)
+    return embedding(expert_of_token, bias)  # Unlike `index_select`, its backward pass has no atomic adds.
 
 
-def _lora_update(experts: nn.Module, stack: str, matmul: GroupedMatmul, inputs: Tensor, ends: Tensor) -> Tensor:
+def _lora_update(experts: nn.Module, stack: str, scale: float, inputs: Tensor, ends: Tensor) -> Tensor:
+    matmul: GroupedMatmul = getattr(experts, "matmul", grouped_matmul)
     first = getattr(experts, f"{stack}_lora_A")
     second = getattr(experts, f"{stack}_lora_B")
     if not is_fused_experts(experts):  # peft does not know that the stack is transposed, so `lora_B` meets the inputs.
         first, second = second.mT.contiguous(), first.mT.contiguous()
     rank_padding = -first.shape[1] % 8  # The kernel reads 16 bytes at a time.
-    low_rank = matmul(inputs, pad(first, (0, 0, 0, rank_padding)).to(inputs.dtype), ends)
-    return matmul(low_rank, pad(second, (0, rank_padding)).to(low_rank.dtype), ends)
+    if rank_padding:
+        first = pad(first, (0, 0, 0, rank_padding))
+        second = pad(second, (0, rank_padding))
+    low_rank = matmul(inputs, first.to(inputs.dtype), ends) * scale
+    return matmul(low_rank, second.to(low_rank.dtype), ends)
 
 
 def _project(experts: nn.Module, stack: str, scales: dict[str, float], inputs: Tensor, ends: Tensor) -> Tensor:
@@ -128,7 +135,7 @@ def _project(experts: nn.Module, stack: str, scales: dict[str, float], inputs: T
     if getattr(experts, "has_bias", False):
         outputs = outputs + _bias_of_tokens(getattr(experts, f"{stack}_bias"), ends, len(inputs)).to(outputs.dtype)
     if stack in scales:
-        outputs = outputs + _lora_update(experts, stack, matmul, inputs, ends) * scales[stack]
+        outputs = outputs + _lora_update(experts, stack, scales[stack], inputs, ends)
     return outputs
 
 
@@ -148,13 +155,18 @@ def _activate(experts: Any, projected: Tensor) -> Tensor:
 def _compute(experts: nn.Module, scales: dict[str, float], tokens: Tensor, counts: Tensor) -> Tensor:
     up, down = stacks_of(experts)
     device = getattr(experts, down).device
-    # A dummy token for the last expert, so that a rank that got no token still has a gradient for each weight.
-    inputs = pad(tokens.to(device), (0, 0, 0, 1))
     ends = counts.to(device).cumsum(0, dtype=torch.int32)
-    ends[-1:] += 1
-    hidden = _activate(experts, _project(experts, up, scales, inputs, ends))
-    outputs = _project(experts, down, scales, hidden, ends)
-    return outputs[:-1].to(tokens.device)
+    activation = getattr(experts, "fused_activation", partial(_activate, experts))
+    hidden = activation(_project(experts, up, scales, tokens.to(device), ends))
+    return _project(experts, down, scales, hidden, ends).to(tokens.device)
+
+
+def _sort_by_expert(top_k_index: Tensor, expert_count: int) -> tuple[Permutation, Tensor]:
+    """Returns the sort of the router's choices, and how often each expert was chosen, [all experts]."""
+    choices = top_k_index.flatten()
+    # `bincount` would make the host wait for the device.
+    counts = choices.new_zeros(expert_count).scatter_add_(0, choices, torch.ones_like(choices))
+    return Permutation.sorting(choices), counts
 
 
 def patch_experts(experts: nn.Module, scales: dict[str, float], dtype: torch.dtype, dispatch: Dispatch | None) -> None:
@@ -167,14 +179,11 @@ def patch_experts(experts: nn.Module, scales: dict[str, float], dtype: torch.dty
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`hidden_states` and the result are [tokens, hidden], and the router's choices [tokens, top k]."""
-        choices = top_k_index.flatten()
-        order = choices.argsort(stable=True)
-        # `bincount` would make the host wait for the device.
-        counts = choices.new_zeros(expert_count).scatter_add_(0, choices, torch.ones_like(choices))
-        tokens = hidden_states.index_select(0, order // top_k_index.shape[1]).to(dtype)
+        kernels = getattr(experts, "routing_kernels", RoutingKernels())
+        by_expert, counts = without_recomputation(partial(_sort_by_expert, top_k_index, expert_count))
+        tokens = gather(hidden_states.to(dtype), by_expert, kernels)
         outputs = dispatch(compute, tokens, counts) if dispatch else compute(tokens, counts)
-        by_token = outputs.index_select(0, order.argsort()).view(*top_k_index.shape, -1)
-        return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        return combine(outputs, top_k_weights, by_expert, kernels).to(hidden_states.dtype)
 
     patch_forward(experts, forward)
 
