@@ -14,6 +14,7 @@ FIELDS = (
     "model.revision",
     "model.dtype",
     "model.quantization",
+    "model.ropeScaling",
     "method",
     "objective",
     "lora.rank",

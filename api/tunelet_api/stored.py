@@ -9,6 +9,7 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from tunelet_api.schema import Record
+from tunelet_api.spec import RopeScaling
 
 FORMAT_VERSION: Final = 1
 
@@ -160,6 +161,8 @@ class TrainedOn(Record):
     """Of the frozen weights, with `auto` resolved."""
     fingerprint: str | None = None
     """Of those weights, under an adapter."""
+    rope_scaling: RopeScaling | None = None
+    """The job's `model.ropeScaling`."""
 
 
 class Baseline(Record):

@@ -11,6 +11,20 @@ class ModelQuantization(TypedDict, total=False):
     storageDtype: Literal["uint8", "float32", "bfloat16", "float16"] | None
 
 
+class ModelRopeScaling(TypedDict, total=False):
+    rope_type: Literal["yarn", "linear", "dynamic", "llama3", "longrope"] | None
+    factor: float | None
+    original_max_position_embeddings: int | None
+    rope_theta: float | None
+    attention_factor: float | None
+    beta_fast: float | None
+    beta_slow: float | None
+    low_freq_factor: float | None
+    high_freq_factor: float | None
+    short_factor: list[float] | None
+    long_factor: list[float] | None
+
+
 class ModelTokenSecret(TypedDict, total=False):
     name: str | None
     key: str | None
@@ -22,6 +36,7 @@ class Model(TypedDict, total=False):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None
     attention: Literal["auto", "sdpa", "flash", "eager"] | None
     quantization: ModelQuantization | None
+    ropeScaling: ModelRopeScaling | None
     tokenSecret: ModelTokenSecret | None
     cache: str | None
 

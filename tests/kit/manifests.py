@@ -117,6 +117,22 @@ BROKEN_RULES = [
     ),
     ({"storage": {"kmsKeyId": "key"}}, "kmsKeyId needs serverSideEncryption: aws:kms"),
     ({"model": {"revision": "v2"}}, "revision applies only to an hf:// model"),
+    *(
+        ({"model": {"ropeScaling": {"rope_type": rope_type, "factor": 4} | more}}, message)
+        for rope_type, more, message in [
+            (
+                "linear",
+                {"original_max_position_embeddings": 64},
+                "only rope_type yarn or llama3 or longrope takes original_max_position_embeddings",
+            ),
+            ("linear", {"attention_factor": 1.5}, "only rope_type yarn or longrope takes attention_factor"),
+            ("dynamic", {"beta_slow": 2}, "only rope_type yarn takes beta_fast, beta_slow"),
+            ("yarn", {"low_freq_factor": 2}, "only rope_type llama3 takes low_freq_factor, high_freq_factor"),
+            ("yarn", {"long_factor": [1, 2.5]}, "only rope_type longrope takes short_factor, long_factor"),
+            ("llama3", {"low_freq_factor": 1}, "rope_type llama3 needs low_freq_factor and high_freq_factor"),
+            ("longrope", {}, "rope_type longrope needs short_factor and long_factor"),
+        ]
+    ),
     ({"data": {"train": ["s3://a/b.csv", "https://c/d.csv"]}}, f"each of train must be {_READABLE}"),
     ({"data": {"columns": {"messages": "a", "prompt": "b"}}}, "name either messages, or prompt and completion"),
     ({"data": {"columns": {"text": "a", "system": "b"}}}, "text goes with no other column"),

@@ -20,6 +20,9 @@ from transformers import (
     PreTrainedModel,
 )
 
+from tunelet_api.spec import RopeScaling
+from tunelet_model.rope_scaling import scale_rope
+
 
 def built_in_class(architectures: list[str]) -> Any:
     """Returns transformers' class for the first name in a config's `architectures` that it has one for, or None."""
@@ -30,11 +33,18 @@ def built_in_class(architectures: list[str]) -> Any:
     return None
 
 
-def load_config(model_dir: str | Path, revision: str | None = None) -> PreTrainedConfig:
-    """Loads config.json, and never the code that it may name.
+def load_config(
+    model_dir: str | Path, revision: str | None = None, rope_scaling: RopeScaling | None = None
+) -> PreTrainedConfig:
+    """Loads config.json, and never the code that it may name."""
+    config = _stored_config(model_dir, revision)
+    if rope_scaling:
+        scale_rope(config, rope_scaling)
+    return config
 
-    A model type that transformers does not know is read as that of its `architectures`, if that class is built in.
-    """
+
+def _stored_config(model_dir: str | Path, revision: str | None) -> PreTrainedConfig:
+    """A model type that transformers does not know is read as that of its `architectures`, if that is built in."""
     settings, _ = PreTrainedConfig.get_config_dict(model_dir, revision=revision)
     model_type = settings.get("model_type")
     if model_type in CONFIG_MAPPING:
@@ -65,9 +75,11 @@ def auto_class(config: PreTrainedConfig) -> Any:
     raise ValueError(f"it is a {name}, which is no causal language model")
 
 
-def from_pretrained(model_dir: str | Path, revision: str | None = None, **options: Any) -> Any:
+def from_pretrained(
+    model_dir: str | Path, revision: str | None = None, rope_scaling: RopeScaling | None = None, **options: Any
+) -> Any:
     """Has transformers load a model as its published class. `options` are those of its `from_pretrained`."""
-    config = load_config(model_dir, revision)
+    config = load_config(model_dir, revision, rope_scaling)
     return auto_class(config).from_pretrained(
         model_dir,
         config=config,

@@ -14,13 +14,14 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_api.spec import Spec
+from tunelet_api.spec import RopeScaling, Spec
 from tunelet_model.architecture import auto_class, from_pretrained, load_config, text_model
 from tunelet_model.attention import set_attention
 from tunelet_model.compat.deepspeed import unpartitioned_shape
 from tunelet_model.compat.transformers import kept_in_float32
 from tunelet_model.dequantization import check_quantization, forget_quantization, is_dequantized, packed_bits
 from tunelet_model.range_reader import ALONE, Readers
+from tunelet_model.rope_scaling import check_scaled
 from tunelet_model.weights import StoredWeights, missing_weights, read_state_dict
 from tunelet_pod.mounts import is_mounted
 
@@ -61,9 +62,11 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def meta_model(model_dir: Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+def meta_model(
+    model_dir: Path, dtype: torch.dtype = torch.float32, rope_scaling: RopeScaling | None = None
+) -> PreTrainedModel:
     """Builds the published class, its parameters on the meta device. Buffers are real: no file holds computed ones."""
-    config = load_config(model_dir)
+    config = load_config(model_dir, rope_scaling=rope_scaling)
     with init_empty_weights(include_buffers=False), _LargeTensorsOnMeta():
         model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
     if model.get_output_embeddings() is None:
@@ -105,10 +108,13 @@ def embedding_width(model: PreTrainedModel) -> int:
 
 def trainable_meta_model(model_dir: Path, spec: Spec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """Builds the model on the meta device, and raises a `JobError` if this job cannot train it."""
+    rope_scaling = spec.model.rope_scaling
     try:
-        model = meta_model(model_dir, dtype)
+        model = meta_model(model_dir, dtype, rope_scaling)
     except (ImportError, OSError, ValueError) as error:
         raise _unloadable(spec, error) from error
+    if rope_scaling:
+        check_scaled(text_model(model), rope_scaling)
     check_quantization(model, model_dir, spec.model.uri)
     set_attention(model, spec.model.attention)
     return model
@@ -129,10 +135,11 @@ def load_base(
         return model, StoredWeights(model_dir, model, spec.model.uri, readers)
     dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
     try:
-        load = partial(from_pretrained, model_dir)
+        load = partial(from_pretrained, model_dir, rope_scaling=spec.model.rope_scaling)
         if by_range:
             state_dict = read_state_dict(model_dir, readers, device)
-            load = partial(type(model).from_pretrained, None, config=load_config(model_dir), state_dict=state_dict)
+            config = load_config(model_dir, rope_scaling=spec.model.rope_scaling)
+            load = partial(type(model).from_pretrained, None, config=config, state_dict=state_dict)
         model, info = load(
             dtype=dtype,
             device_map={"": device},

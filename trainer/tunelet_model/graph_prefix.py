@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from tunelet_api.stored import ADAPTER_CONFIG, PROJECTION_FILE
 from tunelet_model.architecture import from_pretrained
+from tunelet_model.rope_scaling import scaling_of
 from tunelet_model.saved_adapter import load_adapter
 
 PROJECTION = "graph_prefix"
@@ -55,7 +56,7 @@ def load_with_prefix(folder: str | Path, base: Any = None) -> PrefixModel:
     if (folder / ADAPTER_CONFIG).exists():
         if base is None:
             config = PeftConfig.from_pretrained(folder)
-            base = from_pretrained(config.base_model_name_or_path, config.revision)
+            base = from_pretrained(config.base_model_name_or_path, config.revision, scaling_of(folder))
         model = load_adapter(base, folder)
     else:
         model = from_pretrained(folder)

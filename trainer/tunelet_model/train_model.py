@@ -145,6 +145,7 @@ class TrainModel(nn.Module):
         """Writes the configuration that an export needs beside the weights."""
         trained_on = TrainedOn.model_validate({"name": model_name, "dtype": str(self.dtype).removeprefix("torch.")})
         trained_on.fingerprint = fingerprint
+        trained_on.rope_scaling = self.spec.model.rope_scaling
         (folder / TRAINED_ON).write_text(trained_on.model_dump_json(exclude_none=True) + "\n", encoding="utf-8")
         if self.adapter:
             self.adapter.config.base_model_name_or_path = model_name

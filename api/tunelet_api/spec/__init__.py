@@ -14,6 +14,7 @@ from tunelet_api.spec.output import Gguf, Output
 from tunelet_api.spec.parallel import DeepSpeed, Parallel
 from tunelet_api.spec.publish import Publish
 from tunelet_api.spec.resources import Resources
+from tunelet_api.spec.rope_scaling import RopeScaling
 from tunelet_api.spec.run import Run
 from tunelet_api.spec.storage import Storage
 from tunelet_api.spec.training import Training
@@ -43,6 +44,7 @@ __all__ = [
     "Publish",
     "Quantization",
     "Resources",
+    "RopeScaling",
     "Run",
     "Source",
     "Spec",

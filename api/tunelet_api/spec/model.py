@@ -5,6 +5,7 @@ from typing import Literal
 from tunelet_api.schema import Rule, Section
 from tunelet_api.spec.graph_prefix import GraphPrefix
 from tunelet_api.spec.lora import Lora
+from tunelet_api.spec.rope_scaling import RopeScaling
 from tunelet_api.spec.values import BUCKETS, Name, Uri, has_scheme_cel, readable
 
 # The two other sections are public under this module too.
@@ -60,6 +61,9 @@ class Model(Section):
     if the model supports it and `training.kernels` is not `none`; else `sdpa` if the model has it, else `eager`."""
     quantization: Quantization | None = None
     """Quantize the frozen linear layers with bitsandbytes while they load (QLoRA)."""
+    rope_scaling: RopeScaling | None = None
+    """Stretch the model's context with transformers' rope parameters, such as `{rope_type: yarn, factor: 4}`. The
+    result is exported with them."""
     token_secret: SecretKey | None = None
     """Hugging Face token, for a gated or private repository. `tunelet run` uses your own login instead."""
     cache: Uri | None = None

@@ -132,6 +132,95 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.bits == 4 || !(has(self.type) || has(self.doubleQuant) || has(self.computeDtype) || has(self.storageDtype))
                       message: 'type, doubleQuant, computeDtype and storageDtype apply only to bits: 4'
+                  ropeScaling:
+                    description: "Stretch the model's context with transformers' rope parameters, such as `{rope_type: yarn, factor: 4}`. The result is exported with them. Immutable once training has begun."
+                    properties:
+                      rope_type:
+                        description: The method. For a model that scales its RoPE already, it must be the model's own.
+                        enum:
+                        - yarn
+                        - linear
+                        - dynamic
+                        - llama3
+                        - longrope
+                        type: string
+                      factor:
+                        description: How many times as long as the unscaled context the new one is.
+                        maximum: 65536
+                        minimum: 1
+                        type: number
+                      original_max_position_embeddings:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: "The unscaled context, for `yarn`, `llama3` and `longrope`. Default: the model's."
+                      rope_theta:
+                        exclusiveMinimum: true
+                        type: number
+                        description: "The base of the frequencies. Default: the model's."
+                        minimum: 1
+                      attention_factor:
+                        exclusiveMinimum: true
+                        type: number
+                        description: 'Multiplies the queries and keys, for `yarn` and `longrope`. Default: derived from `factor`.'
+                        minimum: 0
+                      beta_fast:
+                        exclusiveMinimum: true
+                        type: number
+                        description: '`yarn` leaves a frequency unscaled that turns more often than this in the unscaled context. Default: 32.'
+                        minimum: 0
+                      beta_slow:
+                        exclusiveMinimum: true
+                        type: number
+                        description: '`yarn` fully scales a frequency that turns less often than this. Default: 1.'
+                        minimum: 0
+                      low_freq_factor:
+                        exclusiveMinimum: true
+                        type: number
+                        description: As `beta_slow`, for `llama3`.
+                        minimum: 0
+                      high_freq_factor:
+                        exclusiveMinimum: true
+                        type: number
+                        description: As `beta_fast`, for `llama3`.
+                        minimum: 0
+                      short_factor:
+                        items:
+                          exclusiveMinimum: true
+                          type: number
+                          minimum: 0
+                        maxItems: 512
+                        minItems: 1
+                        type: array
+                        description: 'For `longrope`: the divisor of each frequency, in a sequence within the unscaled context.'
+                      long_factor:
+                        items:
+                          exclusiveMinimum: true
+                          type: number
+                          minimum: 0
+                        maxItems: 512
+                        minItems: 1
+                        type: array
+                        description: 'For `longrope`: the divisor of each frequency, in a longer sequence.'
+                    required:
+                    - rope_type
+                    - factor
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: self.rope_type in ['yarn', 'llama3', 'longrope'] || !(has(self.original_max_position_embeddings))
+                      message: only rope_type yarn or llama3 or longrope takes original_max_position_embeddings
+                    - rule: self.rope_type in ['yarn', 'longrope'] || !(has(self.attention_factor))
+                      message: only rope_type yarn or longrope takes attention_factor
+                    - rule: self.rope_type in ['yarn'] || !(has(self.beta_fast) || has(self.beta_slow))
+                      message: only rope_type yarn takes beta_fast, beta_slow
+                    - rule: self.rope_type in ['llama3'] || !(has(self.low_freq_factor) || has(self.high_freq_factor))
+                      message: only rope_type llama3 takes low_freq_factor, high_freq_factor
+                    - rule: self.rope_type in ['longrope'] || !(has(self.short_factor) || has(self.long_factor))
+                      message: only rope_type longrope takes short_factor, long_factor
+                    - rule: self.rope_type != 'llama3' || (has(self.low_freq_factor) && has(self.high_freq_factor))
+                      message: rope_type llama3 needs low_freq_factor and high_freq_factor
+                    - rule: self.rope_type != 'longrope' || (has(self.short_factor) && has(self.long_factor))
+                      message: rope_type longrope needs short_factor and long_factor
                   tokenSecret:
                     description: Hugging Face token, for a gated or private repository. `tunelet run` uses your own login instead.
                     properties:
@@ -1666,6 +1755,9 @@ spec:
         - rule: "(has(self.spec.model.quantization) ? has(oldSelf.spec.model.quantization) && self.spec.model.quantization == oldSelf.spec.model.quantization : !has(oldSelf.spec.model.quantization)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
           message: 'model.quantization is immutable once training has begun: apply a job with another name and another output'
           fieldPath: .spec.model.quantization
+        - rule: "(has(self.spec.model.ropeScaling) ? has(oldSelf.spec.model.ropeScaling) && self.spec.model.ropeScaling == oldSelf.spec.model.ropeScaling : !has(oldSelf.spec.model.ropeScaling)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
+          message: 'model.ropeScaling is immutable once training has begun: apply a job with another name and another output'
+          fieldPath: .spec.model.ropeScaling
         - rule: "(has(self.spec.method) ? has(oldSelf.spec.method) && self.spec.method == oldSelf.spec.method : !has(oldSelf.spec.method)) || !(has(oldSelf.status) && has(oldSelf.status.phase) && (has(oldSelf.status.checkpoint) || has(oldSelf.status.export) || has(oldSelf.status.artifact) || oldSelf.status.phase in ['Training', 'Publishing', 'Succeeded'] || (oldSelf.status.phase != 'Failed' && has(oldSelf.status.progress) && oldSelf.status.progress.step > 0)))"
           message: 'method is immutable once training has begun: apply a job with another name and another output'
           fieldPath: .spec.method

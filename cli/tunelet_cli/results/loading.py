@@ -100,14 +100,14 @@ def _load_base(base: Path, spec: Spec) -> Any:
     options = _loading_options(spec)
     dtype = options["dtype"]
     quantization = spec.resolved().model.quantization
-    model = meta_model(base, dtype)
+    model = meta_model(base, dtype, spec.model.rope_scaling)
     if is_dequantized(model) or (packed_bits(model) and quantization):
         load_whole(model, StoredWeights(base, model, spec.model.uri), options["device_map"][""], quantization)
     else:
         if quantization:
             dtype_name = str(dtype).removeprefix("torch.")
             options["quantization_config"] = BitsAndBytesConfig(**quantization_options(quantization, dtype_name))
-        model = from_pretrained(base, **options)
+        model = from_pretrained(base, rope_scaling=spec.model.rope_scaling, **options)
     return model
 
 

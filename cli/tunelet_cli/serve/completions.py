@@ -98,7 +98,7 @@ class Completions:
         self._max_new_tokens = max_new_tokens
         model, base = local.load_model(owns_process)
         self._decoder = Decoder(model, local.eos_tokens(model))
-        self._context = context_length(base)
+        self._context = context_length(base, local.spec.model.rope_scaling)
         self._started = int(time.time())
         self.model_names = [TUNED, BASE] if local.can_disable_adapter else [TUNED]
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import RopeScaling
 from tunelet_data.chat.templates import TEMPLATES
+from tunelet_data.rope_scaling import scaled_context
 
 
 def _without_custom_code(model_dir: Path) -> Any:
@@ -94,11 +96,13 @@ def position_limit(model_dir: Path) -> int | None:
     return None if _has_rope(settings) else settings.get("max_position_embeddings")
 
 
-def _rotary_context(settings: dict[str, Any]) -> int | None:
+def _rotary_context(settings: dict[str, Any], scaling: RopeScaling | None) -> int | None:
     """Returns the length that a model with RoPE is meant for. Scaling may stretch that past its stated length."""
     context: int | None = settings.get("max_position_embeddings")
     if not context or not _has_rope(settings):
         return None
+    if scaling and "rope_parameters" in settings:
+        return scaled_context(settings, scaling)
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) in ("dynamic", "linear", "yarn"):
         unscaled = rope.get("original_max_position_embeddings") or context
@@ -106,18 +110,18 @@ def _rotary_context(settings: dict[str, Any]) -> int | None:
     return context
 
 
-def context_length(model_dir: Path) -> int | None:
+def context_length(model_dir: Path, scaling: RopeScaling | None = None) -> int | None:
     """Returns the longest sequence that a model is meant for, if its configuration says."""
     settings = _text_settings(model_dir)
-    return _rotary_context(settings) or settings.get("max_position_embeddings")
+    return _rotary_context(settings, scaling) or settings.get("max_position_embeddings")
 
 
-def context_notices(model_dir: Path, longest: int) -> list[str]:
+def context_notices(model_dir: Path, longest: int, scaling: RopeScaling | None = None) -> list[str]:
     """Returns a notice if a sequence of `longest` tokens goes beyond the context of a model with RoPE."""
-    context = _rotary_context(_text_settings(model_dir))
+    context = _rotary_context(_text_settings(model_dir), scaling)
     if context is None or longest <= context:
         return []
     return [
         f"Rows have up to {longest} tokens, but the model's context is {context}. It has not learned the positions "
-        f"beyond, and servers refuse them by default; set data.maxLength: {context}"
+        f"beyond, and servers refuse them by default; set data.maxLength: {context} or model.ropeScaling"
     ]

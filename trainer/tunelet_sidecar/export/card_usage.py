@@ -2,10 +2,11 @@
 
 import json
 import shlex
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tunelet_api.spec import Lora, Quantization, Spec
 from tunelet_data.chat.defaults import default_system_prompt
+from tunelet_data.chat.tokenizer import context_length
 from tunelet_pod.workdir import Staged
 from tunelet_sidecar.storage import is_path
 
@@ -37,18 +38,26 @@ class _Base(NamedTuple):
     """The name of the class to call `from_pretrained` on."""
     arguments: list[str]
     is_quantized: bool
+    overrides: dict[str, Any]
+    """What `model.ropeScaling` changes in its config.json."""
 
 
-def _base_of(staged: Staged) -> _Base:
+def _base_of(spec: Spec, staged: Staged) -> _Base:
     from tunelet_model.architecture import auto_class, built_in_class, load_config  # They import torch.
+    from tunelet_model.rope_scaling import overrides_for
 
     stored = json.loads((staged.model_dir / "config.json").read_bytes())
     config = load_config(staged.model_dir)
     is_quantized = bool(stored.get("quantization_config"))
+    overrides = overrides_for(config, spec.model.rope_scaling) if spec.model.rope_scaling else {}
+    for name in config.sub_configs:
+        if overrides and getattr(config, name) is config.get_text_config():
+            overrides = {name: overrides}
     if config.model_type == stored.get("model_type") or "auto_map" not in stored:
-        return _Base(auto_class(config).__name__, [], is_quantized)
+        return _Base(auto_class(config).__name__, [], is_quantized, overrides)
     # An auto class would ask to run the model's own code. Without the type, transformers converts no weight's layout.
-    return _Base(built_in_class(config.architectures).__name__, [f"model_type={config.model_type!r}"], is_quantized)
+    arguments = [f"model_type={config.model_type!r}"]
+    return _Base(built_in_class(config.architectures).__name__, arguments, is_quantized, overrides)
 
 
 def _base_model_code(spec: Spec, staged: Staged, base: _Base, dtype: str | None) -> list[str]:
@@ -59,6 +68,9 @@ def _base_model_code(spec: Spec, staged: Staged, base: _Base, dtype: str | None)
         arguments.append(f"revision={staged.provenance.model_revision!r}")
     if dtype:
         arguments.append(f"dtype={dtype!r}")
+    if base.overrides:
+        lines.append(f"rope_scaling = {base.overrides!r}  # The adapter was trained with it.")
+        arguments.append("**rope_scaling")
     if spec.model.quantization:
         options = quantization_options(spec.model.quantization, dtype)
         keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
@@ -194,6 +206,12 @@ def _serving_advice(name: str, spec: Spec, staged: Staged, base: _Base, is_adapt
             )
         command = _adapter_serve_command(name, spec.lora, staged)
         remarks.append(_vllm_version_remark(spec.lora))
+        if base.overrides:
+            command += ["--hf-overrides", json.dumps(base.overrides)]
+            remarks.append(
+                "The adapter needs the RoPE scaling in `--hf-overrides`, which applies to the server's other "
+                "requests too."
+            )
         if spec.lora.experts:
             remarks.append(f"If vLLM has no LoRA for this family's experts, or they have no gate, serve {merged}.")
         if _needs_download(staged):
@@ -207,6 +225,8 @@ def _serving_advice(name: str, spec: Spec, staged: Staged, base: _Base, is_adapt
             )
     else:
         command = ["vllm", "serve", ".", "--served-model-name", name]
+    if spec.model.rope_scaling:
+        command += ["--max-model-len", str(context_length(staged.model_dir, spec.model.rope_scaling))]
     if staged.has_dialogues and staged.stop_token is None:
         remarks.append("No token ends an answer, so requests need a `stop` string, as in the code above.")
     return f"```sh\n{shlex.join(command)}\n```\n\n{' '.join(remarks)}"
@@ -214,7 +234,7 @@ def _serving_advice(name: str, spec: Spec, staged: Staged, base: _Base, is_adapt
 
 def usage_sections(name: str, spec: Spec, staged: Staged, is_adapter: bool, dtype: str | None) -> str:
     """Returns the Markdown that says how to load the folder with transformers, and how to serve it with vLLM."""
-    base = _base_of(staged)
+    base = _base_of(spec, staged)
     code = "\n".join(_loading_code(spec, staged, base, is_adapter, dtype))
     return f"""\
 ## Load

@@ -16,6 +16,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tunelet_api.spec import RopeScaling
 from tunelet_api.stored import ADAPTER_CONFIG
 from tunelet_model.base import layers_of, meta_model, stored_dtype
 from tunelet_model.compat.peft import unwrapped_name
@@ -37,8 +38,8 @@ class _ReachedError(Exception):
 class _Streamed:
     """A folder's model on the meta device, in float32, with the means to read each of its weights."""
 
-    def __init__(self, folder: Path) -> None:
-        self.model = meta_model(folder).eval()
+    def __init__(self, folder: Path, rope_scaling: RopeScaling | None = None) -> None:
+        self.model = meta_model(folder, rope_scaling=rope_scaling).eval()
         self.model.set_experts_implementation("eager")  # It reads one expert at a time.
         self._weights = StoredWeights(folder, self.model, str(folder))
         self._dtype = stored_dtype(folder) or torch.float32
@@ -113,13 +114,13 @@ def _has_other_weight(tuned: _Streamed, base: _Streamed, layer: str) -> bool:
     return not weight.equal(base.read(f"{layer}.weight").to(weight.dtype))
 
 
-def effect_problems(export: Path, model_dir: Path) -> list[str]:
+def effect_problems(export: Path, model_dir: Path, rope_scaling: RopeScaling | None = None) -> list[str]:
     """Returns a problem if the export's trained weights leave the base model's computation as it is, or break it."""
-    base = _Streamed(model_dir)
+    base = _Streamed(model_dir, rope_scaling)  # The scaling alone must not count as an effect.
     if (export / ADAPTER_CONFIG).exists():
         adapter = SavedAdapter(export, base.model)
         block = _first_trained_block(base.model, partial(_has_trained_factor, adapter))
-        tuned = _Streamed(model_dir)
+        tuned = _Streamed(model_dir, rope_scaling)
         tuned.add_adapter(adapter)
     else:
         tuned = _Streamed(export)

@@ -61,7 +61,7 @@ class Exporter:
         """
         convert(checkpoint, target, model_dir=self._model_dir, push=push)
         on_weights()
-        verify(target, self._model_dir, self._prefix_width)
+        verify(target, self._model_dir, self._prefix_width, self._spec.model.rope_scaling)
         shutil.copytree(self._tokenizer, target, dirs_exist_ok=True)
         copy_processor_files(self._model_dir, target)
         write_generation_config(self._stop_tokens, target, self._model_dir)
@@ -73,7 +73,7 @@ class Exporter:
         """
         check_base(export, self._model_dir, self._spec.model.uri)
         merge(export, self._model_dir, self._spec, target, push)
-        verify(target, self._model_dir, self._prefix_width)
+        verify(target, self._model_dir, self._prefix_width, self._spec.model.rope_scaling)
         shutil.copytree(export, target, ignore=shutil.ignore_patterns(*_NOT_COPIED_TO_MERGED), dirs_exist_ok=True)
         copy_processor_files(self._model_dir, target)
         if not (export / GENERATION_CONFIG).exists():  # Not every export with `formatVersion` 1 has one.

@@ -68,7 +68,7 @@ class Merger:
         self._spec = spec.resolved()
         self._used_keys: set[str] = set()
         self.dtype = _training_dtype(export, model_dir, spec)
-        self.model = meta_model(model_dir, self.dtype).requires_grad_(False)
+        self.model = meta_model(model_dir, self.dtype, spec.model.rope_scaling).requires_grad_(False)
         refuse_if_quantized(self.model, spec.model.uri)
         self._adapter = SavedAdapter(export, self.model)
         self.base = StoredWeights(model_dir, self.model, spec.model.uri)

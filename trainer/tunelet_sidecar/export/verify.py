@@ -14,10 +14,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import RopeScaling
 from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROJECTION_FILE
 from tunelet_model.architecture import text_prefixes
 from tunelet_model.base import embedding_width, meta_model, stored_dtype
 from tunelet_model.peft_layout import PREFIX, without_duplicates
+from tunelet_model.rope_scaling import overrides_for
 from tunelet_model.safetensors_header import StoredTensor, read_headers
 from tunelet_model.weights import StoredWeights
 from tunelet_pod.mounts import files_in
@@ -81,12 +83,16 @@ def _adapter_problems(export: Path, model_dir: Path) -> Iterator[str]:
     return _file_problems(export / ADAPTER_WEIGHTS, {name: tensor.shape for name, tensor in state.items()}, of_towers)
 
 
-def _model_problems(export: Path, model_dir: Path) -> Iterator[str]:
+def _model_problems(export: Path, model_dir: Path, rope_scaling: RopeScaling | None) -> Iterator[str]:
     model = meta_model(export, stored_dtype(export))
     base = meta_model(model_dir)
     if type(model) is not type(base):
         yield f"it is a {type(model).__name__}, and the base model a {type(base).__name__}"
         return
+    if rope_scaling:
+        for name, value in overrides_for(base.config, rope_scaling).items():
+            if getattr(model.config.get_text_config(), name) != value:
+                yield f"its {name} is not what model.ropeScaling gives"
     skipped = set(StoredWeights(model_dir, base, "The base model").unused) if has_weights(model_dir) else set()
     try:
         weights = StoredWeights(export, model, "it")
@@ -113,7 +119,9 @@ def _projection_problems(export: Path, model_dir: Path, prefix_width: int | None
     return _file_problems(export / PROJECTION_FILE, shapes)
 
 
-def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> None:
+def verify(
+    export: Path, model_dir: Path, prefix_width: int | None = None, rope_scaling: RopeScaling | None = None
+) -> None:
     """Raises `JobError` if a tensor of the export is missing, unexpected, of the wrong shape or not finite.
 
     Where `model_dir` has the base model's weights, it also does if the trained weights have no effect.
@@ -121,11 +129,11 @@ def verify(export: Path, model_dir: Path, prefix_width: int | None = None) -> No
     if (export / ADAPTER_CONFIG).exists():
         problems = list(_adapter_problems(export, model_dir))
     else:
-        problems = list(_model_problems(export, model_dir))
+        problems = list(_model_problems(export, model_dir, rope_scaling))
     if prefix_width or (export / PROJECTION_FILE).exists():
         problems += _projection_problems(export, model_dir, prefix_width)
     if not problems and has_weights(model_dir):
-        problems = effect_problems(export, model_dir)
+        problems = effect_problems(export, model_dir, rope_scaling)
     elif not problems:
         log.warning("The export's effect is not checked, as the base model's weights were not fetched")
     if problems:

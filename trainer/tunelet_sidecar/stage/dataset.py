@@ -165,7 +165,9 @@ class DatasetPipeline:
         return [
             *_skipped_notices(streams),
             *self.inputs.notices(self._spec),
-            *context_notices(self.model.folder, max(stream.longest for stream in streams)),
+            *context_notices(
+                self.model.folder, max(stream.longest for stream in streams), self._spec.model.rope_scaling
+            ),
             *_row_notices(streams, is_mixed=len(train) > 1),
         ]
 

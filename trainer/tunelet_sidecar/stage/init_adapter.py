@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tunelet_api.reasons import JobError, Reason
+from tunelet_api.spec import RopeScaling
+from tunelet_api.stored import TrainedOn
 from tunelet_data.readers.files import DataFile
 from tunelet_model.architecture import text_model_name, text_prefixes
 from tunelet_model.compat.peft import matching_pattern
@@ -66,6 +68,18 @@ def tower_notices(model: TrainModel, weights: DataFile) -> list[str]:
         return []
     example = min(trained).removeprefix(PREFIX)
     return [f"lora.initFrom also adapts layers that text never reaches, as in {example}; the new adapter lacks those"]
+
+
+def check_rope_scaling(scaling: RopeScaling | None, trained_on: DataFile) -> list[str]:
+    """Refuses a job that would drop the adapter's RoPE scaling. Returns a notice if the job sets another one."""
+    with _reading(trained_on) as path:
+        earlier = TrainedOn.model_validate_json(path.read_bytes()).rope_scaling
+    if earlier is None or earlier == scaling:
+        return []
+    setting = f"model.ropeScaling: {json.dumps(earlier.plain())}"
+    if scaling is None:
+        raise JobError(Reason.ADAPTER_INVALID, f"lora.initFrom was trained with {setting}; set that in this job too")
+    return [f"lora.initFrom was trained with another model.ropeScaling: {earlier.rope_type}, factor {earlier.factor:g}"]
 
 
 def adapter_values(model: TrainModel, config_file: DataFile, weights: DataFile) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tunelet_api import identity
 from tunelet_api.reasons import JobError, Reason
 from tunelet_api.spec import Spec
-from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FINAL, MANIFEST, PROJECTION_FILE
+from tunelet_api.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FINAL, MANIFEST, PROJECTION_FILE, TRAINED_ON
 from tunelet_data.readers.files import DataFile
 from tunelet_data.readers.values import listed
 from tunelet_pod.process import log
@@ -42,6 +42,8 @@ class Inputs:
     """The files of `train`, grouped by the item of `data.sources` that they belong to."""
     test: list[DataFile] = field(default_factory=list)
     """The files of `data.test`. They may change during a run, so they are not among `files`."""
+    adapter_trained_on: DataFile | None = None
+    """What the adapter of `lora.initFrom` was trained on, if it says. It is only checked, so it is not in `files`."""
 
     def files(self) -> list[DataFile]:
         """Returns the files that decide what the job learns, in the order that `digest` depends on."""
@@ -130,6 +132,13 @@ def _exported_file(fetcher: Fetcher, uri: str, name: str) -> DataFile:
     return fetcher.file(uri, Reason.ADAPTER_INVALID, f"{FINAL}/{name}")
 
 
+def _trained_on(fetcher: Fetcher, uri: str) -> DataFile | None:
+    try:
+        return _exported_file(fetcher, uri, TRAINED_ON)
+    except JobError:  # Only Tunelet's adapters have it, and a bucket may report a missing file as forbidden.
+        return None
+
+
 def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
     graph_prefix = spec.graph_prefix
     sources = [fetcher.data([source.uri]) for source in spec.data.sources or ()]
@@ -157,4 +166,5 @@ def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:
         commits=fetcher.commits,
         skipped=fetcher.notices,
         sources=sources,
+        adapter_trained_on=_trained_on(fetcher, spec.lora.init_from) if spec.lora.init_from else None,
     )

@@ -19,7 +19,7 @@ from tunelet_model.train_model import TrainModel
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.export.format import wanted_formats
-from tunelet_sidecar.stage.init_adapter import adapter_values, projection_values, tower_notices
+from tunelet_sidecar.stage.init_adapter import adapter_values, check_rope_scaling, projection_values, tower_notices
 from tunelet_sidecar.stage.inputs import Inputs
 from tunelet_trainer.kernels import liger
 from tunelet_trainer.planner.plan import Node, Plan
@@ -121,6 +121,8 @@ def preflight(work: WorkDir, inputs: Inputs, model_dir: Path, prefix_width: int 
         notices += model.adapter.notices
     if inputs.adapter:
         notices += tower_notices(model, inputs.adapter[1])
+    if inputs.adapter_trained_on:
+        notices += check_rope_scaling(spec.model.rope_scaling, inputs.adapter_trained_on)
     if inputs.adapter and prefix_width and not inputs.projection:
         notices.append(
             "The adapter is initialized from lora.initFrom, but the projection starts afresh: see graphPrefix.initFrom"
