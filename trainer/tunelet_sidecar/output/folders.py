@@ -70,6 +70,8 @@ class Output(OutputReader):
         sizes = self.store.sizes(folder)
         intents = self.intents.read(folder)
         manifest = self.manifest(folder)
+        if manifest is None and MANIFEST in sizes:  # Another thread or pod may just have replaced it with an intent.
+            intents |= self.intents.read(folder)
 
         listings = [intent.sizes for intent in intents.values()]
         if manifest:
