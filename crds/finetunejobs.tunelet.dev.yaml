@@ -1038,6 +1038,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  contextParallel:
+                    default: 1
+                    description: Number of ranks that share each sequence, for rows too long for one device. It must divide `nodes` times `processesPerNode`.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
                   expertsOnCpu:
                     default: false
                     description: Keep the frozen routed experts in host memory and compute them there, with the rest on the GPU.
@@ -1049,6 +1055,8 @@ spec:
                   message: 'deepspeed needs strategy: deepspeed'
                 - rule: '!has(self.expertParallel) || self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0'
                   message: expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs
+                - rule: '!has(self.contextParallel) || self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.contextParallel == 0'
+                  message: contextParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs
               output:
                 description: Where the results go.
                 properties:
@@ -1308,6 +1316,10 @@ spec:
               message: 'model.dtype: float16 does not work with strategy: deepspeed: use bfloat16, or strategy: fsdp'
             - rule: "!(self.parallel.expertParallel > 1 && self.parallel.strategy == 'deepspeed')"
               message: 'expertParallel does not work with strategy: deepspeed: use strategy: fsdp'
+            - rule: '!(self.parallel.contextParallel > 1 && !self.data.packing)'
+              message: 'contextParallel does not work with data.packing: false: use data.packing: true'
+            - rule: "!(self.parallel.contextParallel > 1 && self.model.attention in ['sdpa', 'eager'])"
+              message: 'contextParallel does not work with model.attention: sdpa or eager: use attention: auto'
             - rule: "!(self.parallel.expertsOnCpu && self.parallel.strategy == 'deepspeed')"
               message: 'expertsOnCpu does not work with strategy: deepspeed: use strategy: ddp, or stage: 3 with offloadParams'
             - rule: "!(self.parallel.expertsOnCpu && self.parallel.strategy == 'fsdp')"

@@ -200,6 +200,7 @@ class Parallel(TypedDict, total=False):
     strategy: Literal["ddp", "deepspeed", "fsdp"] | None
     deepspeed: ParallelDeepspeed | None
     expertParallel: int | None
+    contextParallel: int | None
     expertsOnCpu: bool | None
 
 

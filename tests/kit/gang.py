@@ -174,18 +174,18 @@ def stop_after(step):
 
 
 def layout(name, processes, **more):
-    """Returns the section `parallel` for a name such as `fsdp`, `zero3+offload` or `fsdp+ep2`."""
-    strategy, _, extra = name.partition("+")
+    """Returns the section `parallel` for a name such as `fsdp`, `zero3+offload` or `fsdp+ep2+cp2`."""
+    strategy, *extras = name.split("+")
     parallel = {"processesPerNode": processes, "strategy": strategy, **more}
+    for extra in set(extras) - {"offload"}:
+        parallel[{"ep": "expertParallel", "cp": "contextParallel"}[extra[:2]]] = int(extra[2:])
     if strategy.startswith("zero"):
         stage = int(strategy[-1])
-        offload = extra == "offload"
+        offload = "offload" in extras
         # Otherwise DeepSpeed would shard none of a tiny model's weights, release none between forward and backward,
         # and reduce all gradients in one bucket.
         sizes = {"stage3_param_persistence_threshold": 40, "stage3_max_reuse_distance": 5000}
         config = {"zero_optimization": sizes | {"reduce_bucket_size": 5000}}
         settings = {"stage": stage, "offloadOptimizer": offload, "offloadParams": offload and stage == 3}
         return parallel | {"strategy": "deepspeed", "deepspeed": settings | {"config": config}}
-    if extra:
-        parallel["expertParallel"] = int(extra.removeprefix("ep"))
     return parallel

@@ -57,6 +57,9 @@ SETTINGS = {
     "strategy: deepspeed": {"parallel": {"strategy": "deepspeed"}},
     "ZeRO stage 3": {"parallel": {"strategy": "deepspeed", "deepspeed": {"stage": 3}}},
     "expertParallel": {"parallel": {"processesPerNode": 2, "expertParallel": 2}},
+    "contextParallel": {"parallel": {"processesPerNode": 2, "contextParallel": 2}},
+    "data.packing: false": {"data": {"packing": False}},
+    "model.attention: sdpa or eager": {"model": {"attention": "eager"}},
     "expertsOnCpu": {"parallel": {"expertsOnCpu": True}},
     "evaluation.exactMatch": {"evaluation": {"exactMatch": True}, "data": {"validationFraction": 0.1}},
     "output.merged": {"output": {"merged": True}},
@@ -247,6 +250,10 @@ BROKEN_RULES = [
     (
         {"parallel": {"nodes": 3, "processesPerNode": 2, "expertParallel": 4}},
         "expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",
+    ),
+    (
+        {"parallel": {"nodes": 3, "contextParallel": 2}},
+        "contextParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",
     ),
     *(
         ({"objective": {"type": kind, field: 0.25}}, f"{field} is only for type {types}")

@@ -58,6 +58,7 @@ OPTIONS = {
     },
     "processes": {"2": {"parallel": {"processesPerNode": 2}}, "1": {"parallel": {"processesPerNode": 1}}},
     "expertParallel": _flag({"parallel": {"expertParallel": 2}}),
+    "contextParallel": _flag({"parallel": {"contextParallel": 2}}),
     "gradientCheckpointing": _flag({"training": {"gradientCheckpointing": True}}),
     "packing": {"on": {}, "off": {"data": {"packing": False}}},
     "kernels": {"auto": {}, "none": {"training": {"kernels": "none"}}},

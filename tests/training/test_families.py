@@ -29,6 +29,7 @@ JOBS = {
     "LoRA, ZeRO-3": {"parallel": gang.layout("zero3", 2)},
     "full, FSDP": {"parallel": gang.layout("fsdp", 2), "method": "full"},
     "expert LoRA, expert parallel": {"parallel": gang.layout("fsdp+ep2", 2), "lora": {"experts": True}},
+    "LoRA, context parallel": {"parallel": gang.layout("ddp+cp2", 2)},
 }
 SELECTION = "jobs" if os.environ.get("TUNELET_FAMILIES") == "all" else "quick"
 CHATS = tiny.conversations()[:6]

@@ -25,7 +25,7 @@ def write_rows(path, rows):
 
 @pytest.mark.parametrize(
     ("layouts", "packing"),
-    [(["zero3", "fsdp+ep2"], True), (["zero1", "ddp+ep2"], True), (["fsdp", "zero2"], False)],
+    [(["zero3", "fsdp+ep2"], True), (["zero1+cp2", "ddp+ep2"], True), (["fsdp", "zero2"], False)],
     ids=lambda value: ", ".join(value) if isinstance(value, list) else f"packing {value}",
 )
 def test_the_prefix_trains_as_inputs_embeds_would_and_survives_a_resume(layouts, packing, saved, tmp_path):

@@ -23,6 +23,7 @@ METHODS = {"lora": {"lora": {"experts": True, "rank": 3}}, "full": {"method": "f
 # ZeRO-3 and `fsdp+ep2` run on two ranks below, with activation checkpointing. test_methods.py runs ZeRO-3, FSDP and
 # both forms of expert parallelism on two ranks without it.
 LAYOUTS = [("ddp", 2), ("zero1", 2), ("zero2", 2), ("zero2+offload", 3), ("fsdp", 3), ("ddp+ep2", 4), ("fsdp+ep2", 4)]
+LAYOUTS += [("ddp+cp4", 4), ("fsdp+ep2+cp2", 4)]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def test_a_layout_learns_what_one_rank_learns(run, assert_as_one_rank, method, n
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", ["zero3", "fsdp+ep2"])
+@pytest.mark.parametrize("name", ["zero3", "fsdp+ep2", "zero3+cp2"])
 def test_activation_checkpointing_and_flash_attention_change_nothing(run, assert_as_one_rank, method, name, tmp_path):
     training = TRAINING | {"gradientCheckpointing": True}
     final = run(tmp_path, method, parallel=layout(name, 2), training=training, model={"attention": "flash"})
@@ -85,8 +86,9 @@ def test_activation_checkpointing_and_flash_attention_change_nothing(run, assert
     [
         [("ddp+ep2", 2), ("ddp", 1)],
         [("fsdp", 3), ("zero2", 2), ("zero3+offload", 3), ("fsdp+ep2", 2), ("zero3", 2)],
+        [("zero2+cp2", 2), ("ddp", 1), ("fsdp+cp2", 2)],
     ],
-    ids=["from expert parallel", "through every strategy"],
+    ids=["from expert parallel", "through every strategy", "from and into context parallel"],
 )
 def test_a_checkpoint_resumes_under_any_other_layout(run, assert_as_one_rank, method, layouts, tmp_path):
     """The stops at even steps come before their evaluation, which the next attempt then runs."""

@@ -50,7 +50,7 @@ def test_the_reference_is_the_sft_model_and_the_job_learns_to_prefer(kind, first
 
 
 @pytest.mark.parametrize("kind", ["dpo", "kto"])
-@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 3), ("zero3", 2), ("fsdp+ep2", 2)])
+@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 3), ("zero3", 2), ("fsdp+ep2", 2), ("ddp+cp2", 2)])
 def test_every_layout_learns_the_same(kind, strategy, ranks, run, alone, tmp_path):
     assert_same_result(run(tmp_path, kind=kind, parallel=layout(strategy, ranks)), alone(kind))
 

@@ -41,6 +41,8 @@ class MicroBatch:
     packed_batch: PackedBatch
     """The sequence boundaries, for variable-length attention."""
     soft_tokens: SoftTokens | None
+    first_token: int = 0
+    """Under context parallelism, `input_ids` is a slice that starts here. `sequences` refers to the whole."""
 
 
 def _padded(inputs: Sequence[NDArray[np.int32]], length: int) -> list[PackedSequence]:

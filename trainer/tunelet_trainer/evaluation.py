@@ -47,7 +47,7 @@ def evaluate(
 ) -> EvaluationResult | None:
     """Scores all examples, or returns None as soon as `must_stop` holds on any rank."""
     objective = train_step.objective
-    batch_size = _EXAMPLES_PER_RANK * world.dims.dp
+    batch_size = _EXAMPLES_PER_RANK * world.dims.batch
     stopped = False
 
     def batches() -> Iterator[list[Example]]:

@@ -46,7 +46,7 @@ def _logits(train_model: TrainModel, batch: MicroBatch) -> Tensor:
         inputs["position_ids"] = batch.position_ids
     if uses_varlen(model):
         inputs["packed_batch"] = batch.packed_batch
-    rope.set_sequences(model, batch.sequences, batch.input_ids)
+    rope.set_sequences(model, batch.sequences, batch.input_ids, batch.first_token)
 
     def select_supervised(_head: object, args: tuple[Tensor]) -> Tensor:
         return gather(args[0].flatten(0, 1), 0, batch.supervised_indices)[None]

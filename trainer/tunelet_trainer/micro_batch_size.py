@@ -47,7 +47,7 @@ class MicroBatcher:
         self.notices: list[str] = []
         configured = train_model.spec.training.micro_batch_tokens
         self.max_tokens = configured or MICRO_BATCH_TOKENS[world.device.type]
-        """The most tokens in a micro-batch. A longer sample goes alone."""
+        """The most tokens that a rank has of a micro-batch. A longer sample goes alone."""
         if world.device.type != "cuda":
             return
         # An example that does not fit fails the job now, and not days later.
@@ -63,7 +63,8 @@ class MicroBatcher:
     def _search(self, longest: int) -> int:
         """Doubles the size for as long as the memory that grows with the tokens would still fit."""
         spec = self._train_model.spec
-        most_per_rank = longest * math.ceil(spec.training.global_batch_size / self._world.dims.dp)
+        dims = self._world.dims
+        most_per_rank = longest * math.ceil(spec.training.global_batch_size / dims.batch) / dims.cp
         is_eager = attention_implementation(self._train_model.model) == "eager"
         # Eager attention's scores are quadratic in the length of the packed sequence.
         growth = 4 if self._kernels.packing and is_eager else 2
@@ -71,7 +72,7 @@ class MicroBatcher:
 
         def peak_at(tokens: int) -> int:
             tried.append(tokens)
-            return peak_of(lambda: self._try_worst_case(tokens, longest))
+            return peak_of(lambda: self._try_worst_case(tokens * dims.cp, longest))
 
         def fits_twice(tokens: int) -> bool:
             if tokens >= most_per_rank:
@@ -95,12 +96,13 @@ class MicroBatcher:
     def run(self, samples: list[Sample], compute: Callable[[list[list[Sample]]], T]) -> T:
         """Calls `compute` with this rank's micro-batches, and again with smaller ones if a rank runs out of memory."""
         lengths = [self._tokens(list(sample)) for sample in samples]
+        dims = self._world.dims
         retried = False
         while True:
-            assigned = assign_to_ranks(lengths, self._world.dims.dp, self.max_tokens, self._kernels.packing)
+            assigned = assign_to_ranks(lengths, dims.batch, self.max_tokens * dims.cp, self._kernels.packing)
             by_rank = [[[samples[index] for index in indices] for indices in of_rank] for of_rank in assigned]
             try:
-                return compute(by_rank[self._world.dp_rank])
+                return compute(by_rank[self._world.batch_rank])
             except AllRanksOutOfMemoryError:
                 splittable = [batch for micro_batches in by_rank for batch in micro_batches if len(batch) > 1]
             if splittable:
@@ -113,7 +115,7 @@ class MicroBatcher:
     def _halve(self, micro_batches: list[list[Sample]]) -> None:
         """Sets the size to half of the largest of these, which may be far below the present limit."""
         largest = max(self._tokens(examples_of(micro_batch)) for micro_batch in micro_batches)
-        self.max_tokens = largest // 2
+        self.max_tokens = largest // 2 // self._world.dims.cp
         self.notices = [f"A GPU ran out of memory, so micro-batches now have up to {self.max_tokens:,} tokens"]
         if self._world.rank == 0:
             log.warning("%s", self.notices[0])
@@ -149,4 +151,6 @@ class MicroBatcher:
         message += f". With data.maxLength: {fitting // self._answers} it does"
         if not self._train_model.spec.training.gradient_checkpointing:
             message += ", and training.gradientCheckpointing frees memory for longer ones"
+        elif self._kernels.varlen_attention:
+            message += ", and a higher parallel.contextParallel shares a longer one among more GPUs"
         return JobError(Reason.GPU_OUT_OF_MEMORY, message)

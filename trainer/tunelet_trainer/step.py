@@ -25,6 +25,7 @@ from tunelet_trainer.kernels.probe import probe_kernels
 from tunelet_trainer.micro_batch_size import MicroBatcher
 from tunelet_trainer.objectives.base import Sample, examples_of, summed_by_example
 from tunelet_trainer.objectives.registry import objective_for
+from tunelet_trainer.parallel.context_parallel import SequenceShard
 from tunelet_trainer.parallel.out_of_memory import Recovery
 from tunelet_trainer.parallel.parallelize import parallelize
 from tunelet_trainer.parallel.world import World
@@ -66,7 +67,7 @@ class TrainStep:
         self.recovery = Recovery(world, self.strategy)
         self.models_attention = attention_implementation(self.train_model.model)
         """The attention implementation that the model had before any kernel replaced it."""
-        self.kernels = probe_kernels(self.train_model, partial(self._dry_step, None), world.any_rank)
+        self.kernels = probe_kernels(self.train_model, self._try_plain_head, world.any_rank)
         self.batcher = MicroBatcher(self.train_model, self.kernels, world, self._try_micro_batch, longest)
         for name, shard in self.strategy.state().items():
             if name.startswith(reader.MOMENTS):  # The dry steps have left their gradients there.
@@ -102,19 +103,27 @@ class TrainStep:
         reader.load(weights, work.best, self._world.readers(self._world.checkpoint_group))
         self.strategy.resume_at(0)
 
-    def _collate(self, examples: Sequence[Example]) -> MicroBatch:
-        model = self.train_model
-        return collate(examples, self.kernels.packing, model.prefix_width, model.device, self.kernels.shared_prefixes)
+    def _collate(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
+        prefix_width = self.train_model.prefix_width
+        return collate(examples, self.kernels.packing, prefix_width, device, self.kernels.shared_prefixes)
 
     def _forward(self, logit_transform: LogitTransform | None, batch: MicroBatch) -> TokenScores:
         heartbeat.send()
         equal_weights = self.objective.weighs_tokens_equally
         return self.strategy.forward(partial(score_tokens, self.train_model, batch, logit_transform, equal_weights))
 
+    def _token_scores(self, examples: Sequence[Example]) -> TokenScores:
+        """Runs the forward pass on one micro-batch. The ranks that share it all get the scores of all its tokens."""
+        world = self._world
+        if world.cp_group is None:
+            return self._forward(self.kernels.logit_transform, self._collate(examples, world.device))
+        shard = SequenceShard(self._collate(examples, torch.device("cpu")), world.cp_group, world.device)
+        return shard.gather(self._forward(self.kernels.logit_transform, shard.batch))
+
     def _score(self, samples: list[Sample]) -> Scored:
         """Runs the forward pass and the objective on one micro-batch, which may be empty."""
         examples = examples_of(samples)
-        scores = self._forward(self.kernels.logit_transform, self._collate(examples))
+        scores = self._token_scores(examples)
         names = self.objective.metric_names
         if samples:
             loss = self.objective.loss(scores.log_probs, samples)
@@ -144,18 +153,23 @@ class TrainStep:
             total = self.recovery.run(lambda: self.forward_backward(forward(), normalizer))
             grad_norm = self.strategy.step(learning_rate)
             if grad_norm is not None:
-                return self._world.all_reduce_sum(total).tolist(), grad_norm
+                # The ranks that share a micro-batch each have its whole loss.
+                return (self._world.all_reduce_sum(total) / self._world.dims.cp).tolist(), grad_norm
 
-    def _dry_step(self, logit_transform: LogitTransform | None, batch: MicroBatch) -> None:
+    def _dry_step(self, scores: Callable[[], TokenScores]) -> None:
         """Takes a step that changes no weight, since a sharded model has no backward pass outside a step."""
 
         def forward() -> Iterable[Tensor]:
-            yield -self._forward(logit_transform, batch).log_probs.sum()[None]
+            log_probs = scores().log_probs
+            yield -log_probs.sum()[None] / max(len(log_probs), 1)
 
-        self._step(forward, max(len(batch.targets), 1), learning_rate=0, seed=0)
+        self._step(forward, normalizer=1, learning_rate=0, seed=0)
+
+    def _try_plain_head(self, batch: MicroBatch) -> None:
+        self._dry_step(partial(self._forward, None, batch))
 
     def _try_micro_batch(self, examples: list[Example]) -> None:
-        self._dry_step(self.kernels.logit_transform, self._collate(examples))
+        self._dry_step(partial(self._token_scores, examples))
 
     def train(self, step: int, examples: list[Example], learning_rate: float) -> StepResult:
         """Takes one optimizer step. Every rank is given the whole global batch, and trains on its share."""
@@ -177,13 +191,14 @@ class TrainStep:
         return StepResult(loss, grad_norm, self.objective.reported(means))
 
     def score(self, samples: list[Sample]) -> list[Scored]:
-        """Runs this rank's share of the samples, without gradients and dropout."""
+        """Runs this rank's share of the samples, without gradients and dropout. Only one rank returns each."""
 
         def score_all(micro_batches: list[list[Sample]]) -> list[Scored]:
             return self.recovery.run(lambda: [self._score(micro_batch) for micro_batch in micro_batches])
 
         with self.train_model.evaluating():
-            return self.batcher.run(samples, score_all)
+            scored = self.batcher.run(samples, score_all)
+        return scored if self._world.cp_rank == 0 else []
 
     def log_probs_of(self, examples: list[Example]) -> NDArray[np.float32]:
         """Returns on every rank the log-probability of each answer, [answers], without gradients and dropout."""
@@ -193,8 +208,8 @@ class TrainStep:
         def own_share(micro_batches: list[list[Sample]]) -> Tensor:
             found = torch.zeros(len(places))
             for answers in map(examples_of, micro_batches):
-                log_probs = self._forward(self.kernels.logit_transform, self._collate(answers)).log_probs
-                if answers:
+                log_probs = self._token_scores(answers).log_probs
+                if answers and self._world.cp_rank == 0:
                     found[[places[id(answer)] for answer in answers]] = summed_by_example(log_probs, answers).cpu()
             return found
 

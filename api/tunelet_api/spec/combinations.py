@@ -60,6 +60,15 @@ _ZERO_3 = Setting(
 _EXPERT_PARALLEL = Setting(
     "expertParallel", "self.parallel.expertParallel > 1", lambda spec: spec.parallel.expert_parallel > 1
 )
+_CONTEXT_PARALLEL = Setting(
+    "contextParallel", "self.parallel.contextParallel > 1", lambda spec: spec.parallel.context_parallel > 1
+)
+_PADDED = Setting("data.packing: false", "!self.data.packing", lambda spec: not spec.data.packing)
+_MASKED = Setting(
+    "model.attention: sdpa or eager",
+    "self.model.attention in ['sdpa', 'eager']",
+    lambda spec: spec.model.attention in ("sdpa", "eager"),
+)
 _ON_CPU = Setting("expertsOnCpu", "self.parallel.expertsOnCpu", lambda spec: spec.parallel.experts_on_cpu)
 _EXACT = Setting("evaluation.exactMatch", "self.evaluation.exactMatch", lambda spec: spec.evaluation.exact_match)
 _MERGED = Setting("output.merged", "self.output.merged", lambda spec: spec.output.merged)
@@ -83,6 +92,8 @@ CONFLICTS = (
     Conflict(_INT8, _FSDP, _CANNOT_SHARD, "use bits: 4, or strategy: ddp"),
     Conflict(_FLOAT16, _DEEPSPEED, "DeepSpeed skips a step that overflows.", "use bfloat16, or strategy: fsdp"),
     Conflict(_EXPERT_PARALLEL, _DEEPSPEED, "ZeRO assumes that all ranks have the same model.", "use strategy: fsdp"),
+    Conflict(_CONTEXT_PARALLEL, _PADDED, "The ranks share one packed sequence.", "use data.packing: true"),
+    Conflict(_CONTEXT_PARALLEL, _MASKED, "Heads are exchanged in variable-length attention.", "use attention: auto"),
     Conflict(_ON_CPU, _DEEPSPEED, _MOVES_TO_GPU, "use strategy: ddp, or stage: 3 with offloadParams"),
     Conflict(_ON_CPU, _FSDP, _MOVES_TO_GPU, "use strategy: ddp, or expertParallel instead"),
     Conflict(_ON_CPU, _FULL, _ONLY_FROZEN, "use method: lora, or expertParallel instead"),

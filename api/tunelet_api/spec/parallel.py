@@ -1,6 +1,7 @@
 """`spec.parallel`: the layout, which is the number of ranks and how the model is sharded among them."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -30,6 +31,17 @@ class DeepSpeed(Section):
     )
 
 
+def _divides_ranks(field: str, size_of: Callable[[Any], int]) -> Rule:
+    """Returns the rule that the ranks can be split into groups of the field's size."""
+    return Rule(
+        # The API server runs each rule on the section's default, before the fields' defaults are filled in.
+        f"!has(self.{field}) || "
+        f"self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.{field} == 0",
+        lambda parallel: parallel.nodes * (parallel.processes_per_node or 1) % size_of(parallel) == 0,
+        f"{field} must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",
+    )
+
+
 class Parallel(Section):
     """The number of nodes and ranks, and the parallelism strategy."""
 
@@ -44,6 +56,9 @@ class Parallel(Section):
     expert_parallel: Count = 1
     """Number of ranks across which each layer's routed experts are sharded. It must divide the number of experts,
     and `nodes` times `processesPerNode`."""
+    context_parallel: Count = 1
+    """Number of ranks that share each sequence, for rows too long for one device. It must divide `nodes` times
+    `processesPerNode`."""
     experts_on_cpu: bool = False
     """Keep the frozen routed experts in host memory and compute them there, with the rest on the GPU."""
 
@@ -53,13 +68,8 @@ class Parallel(Section):
             lambda parallel: parallel.deepspeed is None or parallel.strategy == "deepspeed",
             "deepspeed needs strategy: deepspeed",
         ),
-        Rule(
-            # The API server runs each rule on the section's default, before the fields' defaults are filled in.
-            "!has(self.expertParallel) || "
-            "self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0",
-            lambda parallel: parallel.nodes * (parallel.processes_per_node or 1) % parallel.expert_parallel == 0,
-            "expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs",
-        ),
+        _divides_ranks("expertParallel", lambda parallel: parallel.expert_parallel),
+        _divides_ranks("contextParallel", lambda parallel: parallel.context_parallel),
     )
 
     @property
@@ -72,10 +82,12 @@ class Parallel(Section):
     @property
     def name(self) -> str:
         """The strategy as messages name it, such as `ZeRO-3` or `fsdp, expertParallel 4`."""
-        strategy = f"ZeRO-{self.zero_stage}" if self.zero_stage else self.strategy
+        parts = [f"ZeRO-{self.zero_stage}" if self.zero_stage else self.strategy]
         if self.expert_parallel > 1:
-            return f"{strategy}, expertParallel {self.expert_parallel}"
-        return strategy
+            parts.append(f"expertParallel {self.expert_parallel}")
+        if self.context_parallel > 1:
+            parts.append(f"contextParallel {self.context_parallel}")
+        return ", ".join(parts)
 
     @property
     def divides_weights(self) -> bool:

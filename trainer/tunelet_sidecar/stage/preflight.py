@@ -22,6 +22,7 @@ from tunelet_sidecar.export.format import wanted_formats
 from tunelet_sidecar.stage.init_adapter import adapter_values, check_rope_scaling, projection_values, tower_notices
 from tunelet_sidecar.stage.inputs import Inputs
 from tunelet_trainer.kernels import liger
+from tunelet_trainer.kernels.plan import check_context_parallel
 from tunelet_trainer.planner.plan import Node, Plan
 from tunelet_trainer.planner.sizes import sizes_of
 
@@ -100,6 +101,7 @@ def preflight(work: WorkDir, inputs: Inputs, model_dir: Path, prefix_width: int 
     """
     spec = work.job.spec
     model = TrainModel(trainable_meta_model(model_dir, spec), spec, prefix_width)
+    check_context_parallel(model)
     for output_format in wanted_formats(spec):
         output_format.check_base_model(model.model, spec)
         output_format.check_tokenizer(work.tokenizer, spec)

@@ -187,6 +187,12 @@ class PackedBatch:
         output = varlen_attn(query.squeeze(0), key.squeeze(0), value.squeeze(0), *self._boundaries, **options)
         return cast(Tensor, output).unsqueeze(0)
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Attends with the fastest kernel that takes these tensors."""
+        uses_flash = len(query) == 1 and has_flash_attention(query.device, query.dtype, query.shape[-1])
+        kernel = self.flash if uses_flash else self.sdpa
+        return kernel(query, key, value, scale, window)
+
 
 @cache
 def has_flash_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -219,14 +225,12 @@ def attend(
     value_dim = value.shape[-1]
     if value_dim < head_dim:  # As in DeepSeek. The fused kernels need the same size for both.
         value = pad(value, (0, head_dim - value_dim))
-    uses_flash = len(query) == 1 and has_flash_attention(query.device, dtype, head_dim)
-    kernel = packed_batch.flash if uses_flash else packed_batch.sdpa
     kernel_dtype = torch.float32 if query.is_cpu else dtype  # A CPU's kernel is slower in 16 bits.
     query = query.transpose(1, 2).to(kernel_dtype)
     key = key.transpose(1, 2).to(kernel_dtype)
     value = value.transpose(1, 2).to(kernel_dtype)
     with torch.autocast(query.device.type, enabled=False):
-        output = kernel(query, key, value, options.get("scaling"), window).to(dtype)
+        output = packed_batch.attend(query, key, value, options.get("scaling"), window).to(dtype)
     if value_dim < output.shape[-1]:
         output = output[..., :value_dim]
     return output, None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from tunelet_api.reasons import JobError, Reason
 from tunelet_model.compat.transformers import needs_no_mask
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.kernels import rope
@@ -47,17 +48,41 @@ def why_no_varlen(train_model: TrainModel) -> str | None:
     spec = train_model.spec
     if spec.model.attention == "flash":
         return None
-    if spec.training.kernels == "none":
+    if spec.training.kernels == "none" and spec.parallel.context_parallel == 1:
         return "training.kernels is none"
     if not spec.data.packing:
         return "data.packing is off"
     if spec.model.attention != "auto":
         return f"model.attention is {spec.model.attention}"
+    return _why_model_has_no_varlen(model)
+
+
+def _why_model_has_no_varlen(model: PreTrainedModel) -> str | None:
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     other_types = layer_types - {"full_attention", "sliding_attention"}
     if other_types:
         return f"the model has layers of type {min(other_types)}"
     return None if needs_no_mask(model) else "the model needs an attention mask"
+
+
+def _takes_position_ids(model: PreTrainedModel) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def check_context_parallel(train_model: TrainModel, trial_fault: str | None = None) -> None:
+    """Refuses `contextParallel` unless tokens meet only in variable-length attention, and know their positions.
+
+    Without `trial_fault`, which is what the probe has found, it goes by the model's config.
+    """
+    if train_model.spec.parallel.context_parallel == 1:
+        return
+    model = train_model.model
+    cause = _why_model_has_no_varlen(model) or why_position_matters(model) or trial_fault
+    if not cause and not _takes_position_ids(model):
+        cause = "the model takes no position_ids"
+    if cause:
+        advice = "Use contextParallel: 1, with training.gradientCheckpointing or a lower data.maxLength"
+        raise JobError(Reason.INVALID_SPEC, f"parallel.contextParallel does not work here: {cause}. {advice}")
 
 
 def why_no_shared_prefixes(train_model: TrainModel, packing: bool) -> str | None:
@@ -72,7 +97,7 @@ def why_no_shared_prefixes(train_model: TrainModel, packing: bool) -> str | None
         return "each example begins with its own soft token"
     if rope.depends_on_length(train_model):
         return "the model's rotary embedding depends on each example's length"
-    if "position_ids" not in inspect.signature(train_model.model.forward).parameters:
+    if not _takes_position_ids(train_model.model):
         return "the model takes no position_ids"
     return None
 

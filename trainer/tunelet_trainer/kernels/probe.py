@@ -21,6 +21,7 @@ from tunelet_trainer.kernels.attention import VARLEN, PackedBatch
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, detect_logit_transform
 from tunelet_trainer.kernels.plan import (
     KernelPlan,
+    check_context_parallel,
     expected_plan,
     why_no_shared_prefixes,
     why_no_varlen,
@@ -95,7 +96,7 @@ class _Probe:
         has_other_head = self._any_rank(not transforms)
         return _Trial(leaks, batch.packed_batch, None if has_other_head else transforms[0])
 
-    def _varlen_fault(self, trial: _Trial) -> str | None:
+    def varlen_fault(self, trial: _Trial) -> str | None:
         config = self._model.config.get_text_config()
         layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
         windows = [getattr(layer, "sliding_window", None) for layer in self._layer_configs]
@@ -119,7 +120,7 @@ class _Probe:
         original = attention_implementation(self._model)
         set_text_attention(self._model, VARLEN)
         trial = self._trial(share)
-        cause = self._varlen_fault(trial)
+        cause = self.varlen_fault(trial)
         if not cause:
             return trial, share, None
         if self._spec.model.attention != "flash":
@@ -192,6 +193,7 @@ def probe_kernels(
     expected = expected_plan(train_model)
     trial, shares, no_varlen = probe.patch_attention(expected.shared_prefixes)
     plan = KernelPlan(expected.packing and not trial.leaks, varlen_attention=not no_varlen, shared_prefixes=shares)
+    check_context_parallel(train_model, no_varlen or probe.varlen_fault(trial))
 
     lines = []
     if spec.data.packing and trial.leaks:

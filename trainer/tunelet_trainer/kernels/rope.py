@@ -67,13 +67,13 @@ class _RopeBySequence:
     def unset_sequences(self) -> None:
         self._long = None
 
-    def set_sequences(self, sequences: Sequence[PackedSequence], input_ids: Tensor) -> None:
+    def set_sequences(self, sequences: Sequence[PackedSequence], input_ids: Tensor, first_token: int) -> None:
         self._long = []
         for sequence in sequences:
             length = len(sequence.indices) + 1  # The last token is no input, yet counts when the model is given it.
             if length > self._limit:
-                is_inside = np.zeros((*input_ids.shape, 1), np.bool_)
-                is_inside.flat[sequence.indices] = True
+                tokens = first_token + np.arange(input_ids.numel())
+                is_inside = np.isin(tokens, sequence.indices).reshape(*input_ids.shape, 1)
                 self._long.append((length, to_device(is_inside, input_ids.device)))
 
     def _at_length(self, length: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> list[Tensor]:
@@ -104,10 +104,10 @@ def patch_rope(train_model: TrainModel) -> None:
     train_model.model.rope_by_sequence = patched
 
 
-def set_sequences(model: nn.Module, sequences: Sequence[PackedSequence], input_ids: Tensor) -> None:
+def set_sequences(model: nn.Module, sequences: Sequence[PackedSequence], input_ids: Tensor, first_token: int) -> None:
     """Tells the patched modules where the next micro-batch's sequences are. It holds for the backward pass too."""
     for forward in getattr(model, "rope_by_sequence", ()):
-        forward.set_sequences(sequences, input_ids)
+        forward.set_sequences(sequences, input_ids, first_token)
 
 
 def unset_sequences(model: nn.Module) -> None:

@@ -16,17 +16,23 @@ class ParallelDims:
     """Data-parallel ranks that shard the optimizer state and, under FSDP and ZeRO-3, the parameters."""
     ep: int = 1
     """Ranks that a layer's experts are sharded over. They are data-parallel ranks too, so this adds none."""
+    cp: int = 1
+    """Ranks that share each sequence. They shard weights and sum gradients like any others, so this adds none."""
 
     @classmethod
     def of(cls, parallel: Parallel, world_size: int) -> Self:
-        if parallel.strategy == "ddp":
-            return cls(dp_replicate=world_size, dp_shard=1, ep=parallel.expert_parallel)
-        return cls(dp_replicate=1, dp_shard=world_size, ep=parallel.expert_parallel)
+        shards = 1 if parallel.strategy == "ddp" else world_size
+        return cls(world_size // shards, shards, ep=parallel.expert_parallel, cp=parallel.context_parallel)
 
     @property
     def dp(self) -> int:
-        """The number of ranks that a global batch is split over."""
+        """The number of ranks that gradients are summed over."""
         return self.dp_replicate * self.dp_shard
+
+    @property
+    def batch(self) -> int:
+        """The number of parts that a global batch is split into: one for each `cp` consecutive ranks."""
+        return self.dp // self.cp
 
     @property
     def ep_replicate(self) -> int:

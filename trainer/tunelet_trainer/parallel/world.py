@@ -44,6 +44,11 @@ class World:
         self.dp_rank = self.dp_mesh.get_local_rank()
         self.expert_mesh = self._expert_mesh() if self.dims.ep > 1 else None
         """The same ranks as [ep_replicate, ep]. The ranks along `ep` hold each expert once."""
+        self.batch_rank, self.cp_rank = divmod(self.rank, self.dims.cp)
+        self.cp_group: dist.ProcessGroup | None = None
+        """The ranks that share this rank's sequences, under context parallelism."""
+        if self.dims.cp > 1:
+            self.cp_group, _ = dist.new_subgroups(self.dims.cp, timeout=self._timeout)
 
     def _expert_mesh(self) -> DeviceMesh:
         """Builds the groups itself, since those of `init_device_mesh` would have torch's default timeout."""
