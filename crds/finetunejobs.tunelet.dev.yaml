@@ -995,7 +995,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Training processes (ranks) in each pod. Default: one for each of its GPUs, else 1.'
+                    description: 'Training processes (ranks) in each pod. Default: one for each of its GPUs, else 1. On a CPU, `tunelet run` starts up to one for each core.'
                   strategy:
                     default: ddp
                     description: With `ddp` each rank has the whole model; `fsdp` (FSDP2) shards it across the ranks; `deepspeed` is ZeRO.

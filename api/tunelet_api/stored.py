@@ -224,6 +224,8 @@ class Preflight(Record):
     warnings: list[str]
     """The notices that go first: that the job may not fit in memory, or its result may not work."""
     notices: list[str]
+    cpu_processes: int | None = None
+    """How many processes train under `tunelet run`, if that was left open and there is no GPU."""
 
 
 class ExportSize(Record):

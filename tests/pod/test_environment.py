@@ -49,3 +49,10 @@ def test_a_config_that_names_a_kernel_on_the_hub_fetches_nothing(hub_requests, t
     stderr = local.tunelet("run", local.write_job(tmp_path, model, tiny_data, **sections), code=1).stderr
     assert "ModelInvalid" in stderr
     assert hub_requests == []
+
+
+@pytest.mark.parametrize(
+    ("inherited", "spins"), [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)]
+)
+def test_threads_spin_briefly_unless_the_user_says_otherwise(inherited, spins):
+    assert trainer_environment(inherited).get("GOMP_SPINCOUNT") == spins

@@ -19,6 +19,9 @@ _TRAINER_DEFAULTS = {
     "TORCH_DISABLE_NATIVE_JIT": "1",
 }
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# An idle OpenMP thread spins 300,000 times before it sleeps. On a busy machine it so takes the core from the thread
+# that it waits for. A hundredth of that still spans the gap between two operations.
+_SPINS = "3000"
 
 
 def trainer_environment(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -27,6 +30,8 @@ def trainer_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     if environment.keys().isdisjoint(_ALLOCATOR_VARIABLES):
         # No two micro-batches have the same length, which fragments segments of a fixed size.
         environment[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
+    if "OMP_WAIT_POLICY" not in environment:
+        environment.setdefault("GOMP_SPINCOUNT", _SPINS)
     return environment
 
 

@@ -150,6 +150,20 @@ class WorkDir:
             return visible_gpus // self.job.spec.parallel.nodes
         return visible_gpus
 
+    @property
+    def chooses_cpu_processes(self) -> bool:
+        """Whether `stage` chooses how many processes train, if they do so on the CPU.
+
+        It does under `tunelet run`, unless the user has set a layout or a thread count. Dropout's masks depend on the
+        layout, and must not depend on the machine.
+        """
+        spec = self.job.spec
+        parallel = spec.parallel
+        has_layout = parallel.processes_per_node or parallel.nodes > 1 or parallel.strategy != "ddp"
+        if has_layout or spec.lora.dropout or "OMP_NUM_THREADS" in os.environ:
+            return False
+        return self.placement.shared_host and self.placement.cpus > 1
+
     # Staging.
 
     def mark_staged(self, staged: Staged) -> None:

@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from tunelet_api.reasons import JobError, Reason
-from tunelet_pod.process import deferring_gc, failure_of, start_logging
+from tunelet_pod.process import deferring_gc, failure_of, log, start_logging
 from tunelet_pod.workdir import WorkDir
-from tunelet_trainer.launch.early_workers import WORKER, EarlyWorkers, thread_count
+from tunelet_trainer.launch.early_workers import WORKER, EarlyWorkers, await_steps, thread_count
 
 if TYPE_CHECKING:
     from torch.distributed.launcher.api import LaunchConfig
@@ -37,6 +37,20 @@ def assign_gpus(work: WorkDir, visible: list[str]) -> list[str]:
     return visible[first : first + share]
 
 
+def _cpu_processes(work: WorkDir) -> int:
+    """Returns how many processes train without a GPU. Under `tunelet run` it may wait for `stage` to choose."""
+    if not work.chooses_cpu_processes:
+        return 1
+    await_steps(work)
+    preflight = work.staged.preflight
+    assert preflight, "pod 0 runs the preflight unless one has passed"
+    processes = preflight.cpu_processes or 1
+    if processes > 1:
+        cores = work.placement.cpus
+        log.info("Starting %d processes on %d cores; parallel.processesPerNode sets another number", processes, cores)
+    return processes
+
+
 def _configure(work: WorkDir, logs: str) -> "LaunchConfig":
     """Returns torchrun's configuration, and sets the environment variables that the workers inherit."""
     import torch
@@ -54,7 +68,7 @@ def _configure(work: WorkDir, logs: str) -> "LaunchConfig":
         assigned = assign_gpus(work, visible.split(",")[:count])
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assigned)
         count = len(assigned)
-    processes = parallel.processes_per_node or count or 1
+    processes = parallel.processes_per_node or count or _cpu_processes(work)
     if 0 < count < processes:
         raise JobError(Reason.INVALID_SPEC, f"parallel.processesPerNode is {processes}, but a node has {count} GPUs")
     os.environ.setdefault("OMP_NUM_THREADS", thread_count(work, processes))

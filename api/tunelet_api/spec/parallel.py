@@ -48,7 +48,8 @@ class Parallel(Section):
     nodes: int = Field(1, ge=1, le=1024)
     """Pods that train together."""
     processes_per_node: Count | None = None
-    """Training processes (ranks) in each pod. Default: one for each of its GPUs, else 1."""
+    """Training processes (ranks) in each pod. Default: one for each of its GPUs, else 1. On a CPU, `tunelet run`
+    starts up to one for each core."""
     strategy: Literal["ddp", "deepspeed", "fsdp"] = "ddp"
     """With `ddp` each rank has the whole model; `fsdp` (FSDP2) shards it across the ranks; `deepspeed` is ZeRO."""
     deepspeed: DeepSpeed | None = None

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tunelet_api.report import DataCounts
@@ -18,7 +19,7 @@ from tunelet_pod.space import folder_bytes, gibibytes, quantity_for
 from tunelet_pod.workdir import WorkDir
 from tunelet_sidecar.stage.dataset import DatasetPipeline, PreparedDataset
 from tunelet_sidecar.stage.footprint import TRANSFER_RATE, Footprint
-from tunelet_sidecar.stage.preflight import make_plan, preflight, size_of, this_node
+from tunelet_sidecar.stage.preflight import cpu_processes, make_plan, preflight, size_of, this_node
 from tunelet_sidecar.storage import is_bucket, is_hub
 from tunelet_trainer.kernels import liger
 from tunelet_trainer.planner.plan import Node, Plan, format_changes
@@ -173,6 +174,8 @@ def show(job: FineTuneJob, gpu_memory: str | None, elsewhere: str | None = None)
         liger.require_gpu(spec.training, node.device)
         dataset = DatasetPipeline(spec, work.inputs, fetch_model_as=_with_local_model(spec, elsewhere)).write(work)
         model, model_notices = preflight(work, dataset.inputs, dataset.model.folder, dataset.prefix_width)
+        if node.is_local:
+            node = replace(node, processes=cpu_processes(work, model, dataset.counts) or node.processes)
         plan = make_plan(work, model, dataset.counts, node)
         footprint = _footprint(work, dataset, size_of(model, dataset.model.folder, node))
         for notice in (*dataset.notices, *dataset.scoring_notices, *model_notices, *footprint.eviction_notices()):

@@ -18,6 +18,7 @@ from tunelet_api.placement import Placement
 from tunelet_api.reasons import Reason
 from tunelet_api.report import Failure, Outcome, Report, root_cause
 from tunelet_api.spec import FineTuneJob
+from tunelet_cli.local.limits import usable_cores, usable_memory
 from tunelet_cli.local.pod import LocalExportPod, LocalPod
 from tunelet_cli.local.ports import free_port
 from tunelet_cli.terminal import printable
@@ -36,7 +37,6 @@ def placements(job: FineTuneJob, root: Path, cpu: bool = False) -> list[Placemen
     job_file = root / "job.json"
     job_file.write_text(json.dumps(job.for_pods()), encoding="utf-8")
     port = free_port()
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return [
         Placement(
             job_file=job_file,
@@ -47,9 +47,9 @@ def placements(job: FineTuneJob, root: Path, cpu: bool = False) -> list[Placemen
             node=node,
             master_address="127.0.0.1",
             master_port=port,
-            cpus=max(1, cores // nodes),
+            cpus=max(1, usable_cores() // nodes),
             gpus=0 if cpu else job.spec.resources.gpus,
-            memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // nodes,
+            memory=usable_memory() // nodes,
             stall_seconds=job.spec.run.stall_seconds,
             # The workers free the GPUs when they exit, so `auto` would gain nothing.
             export_pod="always" if job.spec.export_pod_choice == "always" else "never",

@@ -23,6 +23,7 @@ from tunelet_sidecar.stage.init_adapter import adapter_values, check_rope_scalin
 from tunelet_sidecar.stage.inputs import Inputs
 from tunelet_trainer.kernels import liger
 from tunelet_trainer.kernels.plan import check_context_parallel
+from tunelet_trainer.planner.cpu_processes import choose_processes
 from tunelet_trainer.planner.plan import Node, Plan
 from tunelet_trainer.planner.sizes import sizes_of
 
@@ -87,6 +88,18 @@ def memory_warnings(work: WorkDir, model: TrainModel, counts: DataCounts) -> lis
     except Exception as error:  # The estimate is advice, and must not fail a job that would train.
         log.warning("The memory that this model needs cannot be estimated: %r", error)
         return []
+
+
+def cpu_processes(work: WorkDir, model: TrainModel, counts: DataCounts) -> int | None:
+    """Returns how many processes are to train on this machine's CPU, or None if that is not for `stage` to choose."""
+    node = this_node(work)
+    if node.device != "cpu" or not work.chooses_cpu_processes:
+        return None
+    train_examples, _ = open_examples(work, counts)
+    try:
+        return choose_processes(work.job.spec, sizes_of(model), train_examples, node, work.placement.cpus)
+    except Exception:  # `memory_warnings` has logged why the memory cannot be estimated.
+        return 1
 
 
 def gpu_notices(work: WorkDir) -> list[str]:

@@ -35,7 +35,8 @@ def preflight_digest(work: WorkDir) -> str:
     """Returns a digest of what the preflight compares with the model: the spec, and the pod's devices and memory."""
     settings = work.job.spec.model_dump(mode="json", exclude={"run", "checkpoint"})
     gibibytes = round((work.placement.memory or 0) / 2**30)  # Nodes of one type differ in their last bytes.
-    return identity.digest([settings, work.placement.gpus, gibibytes])
+    cores = [work.placement.cpus] if work.chooses_cpu_processes else []
+    return identity.digest([settings, work.placement.gpus, gibibytes, *cores])
 
 
 def needs_preflight(work: WorkDir, inputs: Inputs, passed: Preflight | None, has_checkpoint: bool) -> bool:
@@ -85,6 +86,7 @@ def prepare_run(
             size=preflight.size_of(train_model, pipeline.model.folder, preflight.this_node(work)),
             warnings=preflight.memory_warnings(work, train_model, record.counts),
             notices=model_notices,
+            cpu_processes=preflight.cpu_processes(work, train_model, record.counts),
         )
         notices = [*preflight.gpu_notices(work), *notices]
     if work.placement.node == 0:

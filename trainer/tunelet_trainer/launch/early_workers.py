@@ -64,7 +64,7 @@ class EarlyWorkers:
     def start(self, environment: dict[str, str]) -> subprocess.Popen[bytes]:
         """Returns a worker that runs in this environment. Call it for each local rank, in order.
 
-        The worker is a new one if torchrun has found other GPUs than were expected, as it may under `tunelet run`.
+        The worker is a new one if torchrun starts more or fewer than were expected, as it may under `tunelet run`.
         """
         if self._waiting:
             expected, process = self._waiting[0]
