@@ -85,6 +85,7 @@ def assert_near(ours, theirs, check, record_property):
         ("llama", "lora", "zero1", 2, 90),
         ("llama", "lora", "zero3", 2, 80),
         ("llama", "lora", "fsdp", 2, 90),
+        ("llama", "lora", "fsdp+cp2", 2, 80),
         ("llama", "full", "zero2", 2, 90),
         ("llama", "full", "zero3", 2, 90),
         ("llama", "full", "fsdp", 2, 80),

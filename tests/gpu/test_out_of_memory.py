@@ -157,6 +157,7 @@ def undisturbed(all_experts_model, tmp_path_factory):
         ("ddp+ep2", "full", "float32", False),
         ("fsdp", "full", "float32", False),
         ("fsdp+ep2", "lora", "float32", True),
+        ("ddp+cp2", "lora", "float32", True),
         ("zero1", "lora", "float32", False),
         ("zero2", "full", "float32", False),
         ("zero2+offload", "full", "bfloat16", False),
