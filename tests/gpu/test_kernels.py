@@ -7,7 +7,7 @@ import torch
 from tests.kit import tiny
 from tests.kit.train_model import gradient_of, load_train_model, perturb, probe
 from tunelet_data.example import Example
-from tunelet_trainer.kernels.installed import has_liger
+from tunelet_trainer.kernels.installed import has_liger, has_triton
 
 GPU = torch.device("cuda", 0)
 FAMILIES = {"llama": {}, "mistral": {"sliding_window": 6}, "mixtral": {}, "deepseek_v3": {"qk_rope_head_dim": 8}}
@@ -49,7 +49,7 @@ def test_the_gradient_is_as_near_to_the_exact_one_as_without_optimizations(famil
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_pass_calls_flash_attention_once_a_layer_and_never_synchronizes(family, saved):
-    if family == "mixtral" and torch.cuda.get_device_capability()[0] not in (9, 10):
+    if family == "mixtral" and torch.cuda.get_device_capability()[0] not in (9, 10) and not has_triton():
         pytest.skip("on this GPU, torch's grouped matmul is a loop on the host")
     train_model, plan = probed(saved(family), "bfloat16", "auto")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -20,6 +20,9 @@ from torch._native.ops.bmm_outer_product.triton_kernels import bmm_outer_product
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tunelet_model import routing
+from tunelet_trainer.kernels import experts
+
 TOKENS = 2001
 
 
@@ -58,6 +61,19 @@ def outer_product(batch, rows, columns, dtype):
     return bmm_outer_product(tensor(batch, rows, 1, dtype=dtype), tensor(batch, 1, columns, dtype=dtype))
 
 
+def grouped_matmul(inputs, outputs, dtype):
+    ends = tensor(128, dtype=torch.int32, requires_grad=False)
+    return experts.triton_matmul(tensor(TOKENS, inputs, dtype=dtype), tensor(128, outputs, inputs, dtype=dtype), ends)
+
+
+def route(width, top_k):
+    order = tensor(TOKENS * top_k, dtype=torch.int64, requires_grad=False)
+    by_expert = routing.Permutation(order, order)
+    kernels = experts.triton_routing_kernels()
+    rows = routing.gather(tensor(TOKENS, width), by_expert, kernels)
+    return routing.combine(rows, tensor(TOKENS, top_k), by_expert, kernels)
+
+
 # Liger has other kernels for a narrow norm of 32,768 rows or more, and on Blackwell for a SwiGLU wider than 8,192.
 CALLS = {
     "RMSNorm, frozen": partial(rms_norm, 1, TOKENS, 4096, trainable=False),
@@ -69,6 +85,10 @@ CALLS = {
     "SwiGLU, wide": partial(swiglu, 1, TOKENS, 14336),
     "outer product, bfloat16": partial(outer_product, 32, 64, 128, torch.bfloat16),
     "outer product, float32": partial(outer_product, 32, 64, 128, torch.float32),
+    "grouped matmul, a stack": partial(grouped_matmul, 2048, 1536, torch.bfloat16),
+    "grouped matmul, a LoRA factor": partial(grouped_matmul, 2048, 8, torch.float16),
+    "expert routing": partial(route, 2048, 8),
+    "expert SwiGLU": lambda: experts.swiglu(tensor(TOKENS, 1536)),
 }
 
 

@@ -1,6 +1,6 @@
 """Every Triton kernel that a job launches compiles, with the image's triton, for each GPU generation.
 
-Those are Liger's RMSNorm and SwiGLU, and the one that torch itself has, for outer products. bitsandbytes uses its own
+Those are ours, Liger's, and the one that torch itself has, for outer products. bitsandbytes uses its own
 CUDA library, and DeepSpeed's Triton kernels belong to features that we do not turn on. No kernel is run here.
 """
 
@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kit import triton
+from tests.kit import gpus, triton
+from tests.kit.parts import CHECKOUT
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,10 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
     script = Path(__file__).with_name("compile_triton.py")
     command = [sys.executable, script, folder / "report.json", *map(str, SHARED_MEMORY_KIB)]
-    environment = os.environ | {"PYTHONPATH": str(triton.installed()), "TRITON_CACHE_DIR": str(folder / "cache")}
+    environment = os.environ | {
+        "PYTHONPATH": gpus.with_path(triton.installed()),
+        "TRITON_CACHE_DIR": str(folder / "cache"),
+    }
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "report.json").read_text())
@@ -52,13 +56,24 @@ def test_every_launched_kernel_compiles_and_fits_the_gpu(reports, capability):
 
 
 def test_the_calls_reach_each_variant_of_ligers_kernels(reports):
-    """Liger chooses among them by shape and by GPU. Its fused gate-up SwiGLU is another function's."""
+    """Liger chooses among them by shape and by GPU."""
     ops = triton.installed() / "liger_kernel/ops"
     source = (ops / "rms_norm.py").read_text() + (ops / "swiglu.py").read_text()
-    launched = {name for name in re.findall(r"(_\w+_kernel\w*)\[", source) if "fused_gate_up" not in name}
+    launched = set(re.findall(r"(_\w+_kernel\w*)\[", source))
     compiled = {kernel["kernel"] for report in reports.values() for kernel in kernels_of(report)}
     assert launched
     assert launched <= compiled
+
+
+def test_the_calls_reach_each_of_our_kernels_and_none_adds_atomically(reports):
+    sources = [path.read_text() for path in (CHECKOUT / "trainer").rglob("*.py")]
+    defined = {name for source in sources for name in re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\b", source)}
+    assert defined
+    for report in reports.values():
+        ours = [kernel for kernel in kernels_of(report) if kernel["kernel"] in defined]
+        assert {kernel["kernel"] for kernel in ours} == defined
+        for kernel in ours:
+            assert not re.search(r"\b(atom|red)\.", kernel["ptx"]), kernel["kernel"]
 
 
 def test_the_calls_reach_each_triton_kernel_that_torch_substitutes_for_an_op(reports):

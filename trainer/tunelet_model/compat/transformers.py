@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.integrations.moe import _grouped_mm
+from transformers.integrations.moe import _default_apply_gate, _grouped_mm
 
 from tunelet_model.architecture import text_model
 
@@ -71,6 +71,11 @@ def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """Applies the experts' gated activation: [tokens, 2 * intermediate] to [tokens, intermediate]."""
     hidden: Tensor = experts._apply_gate(gate_up)
     return hidden
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Returns whether `apply_gate` is `act_fn(gate) * up`, of the two halves of its input."""
+    return bool(experts.has_gate) and type(experts)._apply_gate is _default_apply_gate
 
 
 def grouped_mm(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -13,12 +13,13 @@ from tunelet_model.attention import set_text_attention, unsupported_attention
 from tunelet_model.base import embedding_width
 from tunelet_model.compat.transformers import attention_implementation
 from tunelet_model.grouped_matmul import leaves_idle_gradients_unwritten, matmul_by_expert
-from tunelet_model.moe import fused_experts
+from tunelet_model.moe import fused_experts, plain_experts
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.batch import MicroBatch, collate
 from tunelet_trainer.kernels import experts, liger, linear, norm, rope, self_check
 from tunelet_trainer.kernels.attention import VARLEN, PackedBatch
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, detect_logit_transform
+from tunelet_trainer.kernels.installed import has_liger, has_triton
 from tunelet_trainer.kernels.plan import (
     KernelPlan,
     check_context_parallel,
@@ -161,6 +162,26 @@ class _Probe:
             experts.patch_onednn(model)
             yield self_check.ONEDNN
 
+    def patch_experts(self) -> Iterator[str]:
+        """Patches in the routed experts' GPU kernels, and yields the name of each."""
+        model = self._model
+        device = self._train_model.device
+        if not (device.type == "cuda" and has_triton() and plain_experts(model)):
+            return
+        if self.passes(self_check.ROUTING):
+            experts.patch_routing(model)
+            yield self_check.ROUTING
+        if self._spec.parallel.experts_on_cpu:
+            return
+        if has_liger() and experts.swiglu_experts(model) and self.passes(self_check.EXPERT_SWIGLU):
+            experts.patch_swiglu(model)
+            yield self_check.EXPERT_SWIGLU
+        # The self-check is a collective, and the ranks' GPUs may differ.
+        needs_matmul = self._any_rank(experts.needs_triton_matmul(device, self._train_model.dtype))
+        if needs_matmul and self.passes(self_check.TRITON_MATMUL):
+            experts.patch_triton_matmul(model)
+            yield self_check.TRITON_MATMUL
+
     def check_experts(self) -> None:
         """Falls back from grouped matmul if it is wrong here. Every MoE job uses it, also with `kernels: none`."""
         routed = fused_experts(self._model)
@@ -218,5 +239,6 @@ def probe_kernels(
         plan = replace(plan, logit_transform=trial.logit_transform)
         used.append(self_check.HEAD)
     used += probe.patch_layers()
+    used += probe.patch_experts()
     summary = f"Optimizations: {', '.join(used) or 'none'}"
     return replace(plan, log_lines=(summary, *lines), notices=(*probe.notices,))

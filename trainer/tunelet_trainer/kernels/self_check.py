@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from tunelet_model import onednn
-from tunelet_model.grouped_matmul import grouped_matmul, matmul_by_expert
-from tunelet_trainer.kernels import attention, cross_entropy, liger, norm
-from tunelet_trainer.kernels.installed import has_liger
+from tunelet_model import onednn, routing
+from tunelet_model.grouped_matmul import GroupedMatmul, grouped_matmul, matmul_by_expert
+from tunelet_trainer.kernels import attention, cross_entropy, experts, liger, norm
+from tunelet_trainer.kernels.installed import has_liger, has_triton
 from tunelet_trainer.kernels.linear import fused_lora, onednn_linear
 from tunelet_trainer.kernels.packing import pack
 from tunelet_trainer.launch.failures import is_gpu_out_of_memory
@@ -30,6 +30,9 @@ NORMS = "fused RMSNorm"
 LORA = "fused LoRA"
 ONEDNN = "oneDNN"
 GROUPED_MATMUL = "grouped matmul"
+TRITON_MATMUL = "Triton grouped matmul"
+ROUTING = "fused expert routing"
+EXPERT_SWIGLU = "Liger expert SwiGLU"
 LIGER_NORMS = "Liger RMSNorm"
 LIGER_SWIGLU = "Liger SwiGLU"
 
@@ -51,6 +54,7 @@ class Widths:
     rank: int = 8
     expert: int = 768
     """The intermediate size of a routed expert, as in Qwen3-30B-A3B."""
+    top_k: int = 8
 
     @classmethod
     def of(cls, config: Any, hidden: int, rank: int) -> Self:
@@ -64,7 +68,8 @@ class Widths:
         head_width = size("qk_head_dim", size("head_dim", hidden // heads))
         heads_per_key = max(1, heads // size("num_key_value_heads", heads))
         intermediate = size("intermediate_size", hidden)
-        return cls(hidden, intermediate, head_width, heads_per_key, rank, size("moe_intermediate_size", intermediate))
+        expert = size("moe_intermediate_size", intermediate)
+        return cls(hidden, intermediate, head_width, heads_per_key, rank, expert, size("num_experts_per_tok", 2))
 
 
 @dataclass(frozen=True)
@@ -163,14 +168,41 @@ def _onednn_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
     yield _Case(onednn_linear, linear, [(_TOKENS, widths.hidden), (_OUTPUTS, widths.hidden), (_OUTPUTS,)])
 
 
-def _grouped_matmul_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
+def _grouped_matmul_cases(matmul: GroupedMatmul, tokens: int, widths: Widths, device: torch.device) -> Iterator[_Case]:
     """The experts' token counts are no multiples of 8, and one expert has none."""
-    ends = torch.tensor([5, 5, 6, _TOKENS], dtype=torch.int32, device=device)
-    fused = partial(grouped_matmul, ends=ends)
+    ends = torch.tensor([5, 5, 6, tokens], dtype=torch.int32, device=device)
     plain = partial(matmul_by_expert, ends=ends)
+
+    def fused(inputs: Tensor, weights: Tensor) -> Tensor:
+        return matmul(inputs, weights, ends)
+
     rank = widths.rank + -widths.rank % 8  # As the experts pad it.
-    for inputs, outputs in ((widths.hidden, _OUTPUTS), (widths.expert, rank), (rank, widths.hidden)):
-        yield _Case(fused, plain, [(_TOKENS, inputs), (len(ends), outputs, inputs)])
+    # Triton compiles another kernel for sizes that are multiples of 16, as a model's are.
+    for inputs, outputs in ((widths.hidden, 144), (widths.expert, rank), (rank, widths.hidden)):
+        yield _Case(fused, plain, [(tokens, inputs), (len(ends), outputs, inputs)])
+
+
+def _routing_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
+    """Each row is scaled on its way, as its expert would change it."""
+    rows = _TOKENS * widths.top_k
+    by_expert = routing.Permutation.sorting(torch.arange(rows, device=device) % 11)
+
+    def fused(tokens: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+        kernels = experts.triton_routing_kernels()
+        return routing.combine(routing.gather(tokens, by_expert, kernels) * scales, weights, by_expert, kernels)
+
+    def plain(tokens: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+        return tokens * (weights * scales[by_expert.inverse].view_as(weights)).sum(1, keepdim=True)
+
+    yield _Case(fused, plain, [(_TOKENS, widths.hidden), (_TOKENS, widths.top_k)], frozen=((rows, 1),))
+
+
+def _expert_swiglu_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
+    def plain(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return silu(gate) * up
+
+    yield _Case(experts.swiglu, plain, [(_TOKENS, 2 * widths.expert)])
 
 
 def _swiglu_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
@@ -190,7 +222,10 @@ _CASES: dict[str, Callable[[Widths, torch.device], Iterator[_Case]]] = {
     NORMS: lambda widths, device: _norm_cases(norm.forward_on(device), widths),
     LORA: _lora_cases,
     ONEDNN: _onednn_cases,
-    GROUPED_MATMUL: _grouped_matmul_cases,
+    GROUPED_MATMUL: partial(_grouped_matmul_cases, grouped_matmul, _TOKENS),
+    TRITON_MATMUL: partial(_grouped_matmul_cases, experts.triton_matmul, 4 * _TOKENS),  # More than a tile has.
+    ROUTING: _routing_cases,
+    EXPERT_SWIGLU: _expert_swiglu_cases,
     LIGER_NORMS: _liger_norm_cases,
     LIGER_SWIGLU: _swiglu_cases,
 }
@@ -201,7 +236,12 @@ def applicable(device: torch.device, dtype: torch.dtype) -> list[str]:
     names = [ATTENTION, HEAD, NORMS, LORA, GROUPED_MATMUL]
     if dtype == torch.float32 and onednn.supports(device, dtype):
         names.append(ONEDNN)
+    if device.type == "cuda" and has_triton():
+        names.append(ROUTING)
+        if experts.needs_triton_matmul(device, dtype):
+            names.append(TRITON_MATMUL)
     if device.type == "cuda" and has_liger():
+        names.append(EXPERT_SWIGLU)
         names += [LIGER_NORMS, LIGER_SWIGLU]
     return names
 
