@@ -11,6 +11,7 @@ import torch
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_model.attention import set_text_attention
+from tunelet_model.tiled_mlp import untiled
 from tunelet_pod import heartbeat
 from tunelet_trainer.batch import SoftTokens
 from tunelet_trainer.forward import embedding_soft_tokens
@@ -72,7 +73,7 @@ class DistributedDecoder(Decoder):
             own = self._train_step.models_attention
             set_text_attention(self._model, DECODING if own == "sdpa" else own)
         rope.unset_sequences(self._model)
-        with self._train_model.evaluating():
+        with self._train_model.evaluating(), untiled():
             yield
         if was_varlen:
             set_text_attention(self._model, VARLEN)

@@ -22,6 +22,7 @@ from tunelet_trainer.batch import MicroBatch, collate
 from tunelet_trainer.forward import score_tokens
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, TokenScores
 from tunelet_trainer.kernels.probe import probe_kernels
+from tunelet_trainer.long_rows import patch_for_long_rows
 from tunelet_trainer.micro_batch_size import MicroBatcher
 from tunelet_trainer.objectives.base import Sample, examples_of, summed_by_example
 from tunelet_trainer.objectives.registry import objective_for
@@ -68,6 +69,7 @@ class TrainStep:
         self.models_attention = attention_implementation(self.train_model.model)
         """The attention implementation that the model had before any kernel replaced it."""
         self.kernels = probe_kernels(self.train_model, self._try_plain_head, world.any_rank)
+        patch_for_long_rows(work, world, self.train_model, len(longest))
         self.batcher = MicroBatcher(self.train_model, self.kernels, world, self._try_micro_batch, longest)
         for name, shard in self.strategy.state().items():
             if name.startswith(reader.MOMENTS):  # The dry steps have left their gradients there.

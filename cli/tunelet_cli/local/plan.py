@@ -154,6 +154,8 @@ def _lines(plan: Plan, examples: Examples, counts: DataCounts, footprint: Footpr
     }
     for name, size in parts.items():
         yield f"  {gibibytes(size):>14}  {name}"
+    if any(need.long_rows):
+        yield f"Long rows   {need.long_rows.describe()}"
     if need.host:
         yield f"Host memory {gibibytes(need.host)} more for each process"
     yield f"\n{_verdict(plan)}"

@@ -161,3 +161,27 @@ def test_a_pair_is_planned_as_one_micro_batch_after_a_reference_pass(large, tmp_
     both, printed = activations({"chosen": "a" * 1500, "rejected": "b" * 1500}, objective={"type": "dpo"})
     assert both > 1.5 * one
     assert "the reference takes a forward pass over 6,040 tokens" in printed
+
+
+@pytest.mark.parametrize(
+    ("gpu_memory", "host_memory", "expected"),
+    [
+        ("400Gi", "200Gi", None),
+        ("100Gi", "200Gi", "a tiled MLP"),
+        ("64Gi", "200Gi", "a tiled MLP and activations offloaded to the host"),
+        ("64Gi", "16Gi", "a tiled MLP"),
+    ],
+)
+def test_a_long_row_gets_a_tiled_mlp_and_then_offloading(plan, large, tmp_path, gpu_memory, host_memory, expected):
+    rows = tmp_path / "long.jsonl"
+    rows.write_text(f'{{"prompt": "{"a" * 65000}", "completion": "b"}}\n')
+    sections = {
+        "data": {"train": [str(rows)], "maxLength": 2**16},
+        "training": {"gradientCheckpointing": True},
+        "resources": {"limits": {"nvidia.com/gpu": 1, "memory": host_memory}},
+    }
+    _, text = plan(large, gpu_memory, **sections)
+    assert re.findall(r"Long rows +(.*)", text) == ([expected] if expected else [])
+    host = sum(map(float, re.findall(r"Host memory ([\d.]+) GiB", text)))
+    layer_inputs = 16 * 65000 * 8192 * 2 / 2**30
+    assert host == pytest.approx(layer_inputs if "offloaded" in text else 0, rel=0.01)

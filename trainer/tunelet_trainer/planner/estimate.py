@@ -9,6 +9,7 @@ from tunelet_api.spec.deepspeed_config import users_part
 from tunelet_data.sampler import MICRO_BATCH_TOKENS, assign_to_ranks
 from tunelet_trainer.kernels.cross_entropy import chunk_rows
 from tunelet_trainer.parallel.dims import ParallelDims
+from tunelet_trainer.planner.long_rows import NEITHER, LongRows
 from tunelet_trainer.planner.sizes import Block, Sizes, Weights
 
 _MIB = 2**20
@@ -39,6 +40,7 @@ class Estimate:
     runtime: float
     host: float
     """What a rank on a GPU offloads to host memory."""
+    long_rows: LongRows = NEITHER
 
     @property
     def peak(self) -> int:
@@ -169,7 +171,15 @@ class _Rank:
         experts = block.experts.trainable / self.dims.ep if self.dtype_bytes < 4 else 0
         return (dense + experts) * self.dtype_bytes
 
-    def activations(self, micro_batch: Step) -> float:
+    def _saved_by_tiling(self, layer: Block, tokens: int) -> float:
+        """A tiled MLP saves its input, and the activations of one tile."""
+        if not layer.mlps:
+            return 0
+        per_token = self._saved_per_token(layer.mlps) - self.sizes.width * self.residual_bytes
+        return per_token * max(0, tokens - self.sizes.width)
+
+    def activations(self, micro_batch: Step, long_rows: LongRows) -> tuple[float, float]:
+        """Returns the bytes on the device, and those that are offloaded to the host."""
         sizes = self.sizes
         lengths = [length for length, _ in micro_batch]
         if sizes.kernels.packing:
@@ -183,7 +193,8 @@ class _Rank:
         layers = []
         for layer in sizes.layers:
             per_token = self._saved_per_token(layer) + self._attention_per_token(layer, keys, is_masked)
-            layers.append(per_token * tokens + self._cast_weights(layer))
+            tiled = self._saved_by_tiling(layer, tokens) if long_rows.tiled_mlp else 0
+            layers.append(per_token * tokens + self._cast_weights(layer) - tiled)
         logit_rows = sum(supervised for _, supervised in micro_batch)
         if sizes.kernels.logit_transform:
             logit_rows = min(logit_rows, chunk_rows(sizes.vocabulary, self.device))
@@ -191,8 +202,10 @@ class _Rank:
         rest += _BYTES_PER_LOGIT * sizes.vocabulary * logit_rows
         if self.spec.training.gradient_checkpointing:
             layer_inputs = len(layers) * tokens * sizes.width * self.residual_bytes
-            return layer_inputs + max(rest, 2 * max(layers))
-        return sum(layers) + max(rest, max(layers))
+            if long_rows.offloading:  # One layer's input is on the device.
+                return layer_inputs / len(layers) + max(rest, 2 * max(layers)), layer_inputs
+            return layer_inputs + max(rest, 2 * max(layers)), 0
+        return sum(layers) + max(rest, max(layers)), 0
 
     def micro_batches(self, steps: list[Step]) -> Iterator[Step]:
         """Yields the micro-batches of all ranks in these steps."""
@@ -205,12 +218,18 @@ class _Rank:
                     yield [step[index] for index in indices]
 
 
-def estimate(sizes: Sizes, spec: Spec, device: str, world: int, steps: list[Step], shared: int = 0) -> Estimate:
+def estimate(
+    sizes: Sizes, spec: Spec, device: str, world: int, steps: list[Step], shared: int = 0, long_rows: LongRows = NEITHER
+) -> Estimate:
     """Estimates the peak of one of `world` ranks over these steps. All examples have a prefix of `shared` tokens."""
     rank = _Rank(sizes, spec, device, ParallelDims.of(spec.parallel, world), shared)
     state = rank.state()
     micro_batches = list(rank.micro_batches(steps))
     most_tokens = max(micro_batches, key=lambda batch: sum(length for length, _ in batch))
     most_supervised = max(micro_batches, key=lambda batch: sum(supervised for _, supervised in batch))
-    activations = max(rank.activations(most_tokens), rank.activations(most_supervised))
-    return Estimate(state.weights, state.optimizer, rank.communication(), activations, _RUNTIME[device], state.host)
+    peaks = [rank.activations(batch, long_rows) for batch in (most_tokens, most_supervised)]
+    activations, offloaded = map(max, *peaks)
+    host = state.host + offloaded
+    return Estimate(
+        state.weights, state.optimizer, rank.communication(), activations, _RUNTIME[device], host, long_rows
+    )

@@ -4,6 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,6 +16,7 @@ from tunelet_data.token_store import Examples
 from tunelet_pod.space import gibibytes
 from tunelet_trainer.memory_usage import USABLE
 from tunelet_trainer.planner.estimate import Estimate, Step, estimate
+from tunelet_trainer.planner.long_rows import NEITHER, LongRows, choose_long_rows
 from tunelet_trainer.planner.sizes import Sizes
 
 _SAMPLED_EXAMPLES = 4096
@@ -96,16 +98,25 @@ class Plan:
         self._shared = len(common)
         self.need = self._need(spec)
 
+    def _long_rows(self, spec: Spec, world_size: int) -> LongRows:
+        node = self.node
+        if node.device != "cuda" or not node.usable_memory or not spec.training.gradient_checkpointing:
+            return NEITHER
+        longest = [[max(self._steps[-1])]]
+        need_of = partial(estimate, self.sizes, spec, node.device, world_size, longest, 0)
+        return choose_long_rows(need_of, node.usable_memory, node.memory and node.memory / node.processes)
+
     def _need(self, spec: Spec) -> Estimate:
         if spec.model.dtype == "auto" and not self.node.has_bfloat16:
             spec = _changed(spec, {"model.dtype": "float32"}) or spec
         world_size = spec.parallel.nodes * self.node.processes
         usable = self.node.usable_memory
+        long_rows = self._long_rows(spec, world_size)
 
         def need(tokens: int | None) -> Estimate:
             training = spec.training.model_copy(update={"micro_batch_tokens": tokens})
             sized = spec.model_copy(update={"training": training})
-            return estimate(self.sizes, sized, self.node.device, world_size, self._steps, self._shared)
+            return estimate(self.sizes, sized, self.node.device, world_size, self._steps, self._shared, long_rows)
 
         if spec.training.micro_batch_tokens or self.node.device == "cpu" or not usable:
             return need(spec.training.micro_batch_tokens)

@@ -1,6 +1,7 @@
 """Counts a model's parameters, and the activations that a token saves for the backward pass, on the meta device."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tunelet_model.compat.peft import adapted_path, is_lora_factor
 from tunelet_model.dequantization import packed_bits
 from tunelet_model.moe import fused_experts, plain_experts
 from tunelet_model.quantization import quantizable
+from tunelet_model.tiled_mlp import dense_mlps
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.kernels.plan import KernelPlan, expected_plan
 
@@ -54,6 +56,8 @@ class Block:
     """The same where each layer saves a copy."""
     adapted_outputs: int = 0
     """The outputs of the layers that have an adapter, which DoRA saves."""
+    mlps: "Block | None" = None
+    """The part of these activations that is in MLPs which can be tiled."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class _Counter:
     def _kv_heads(self) -> int:
         return getattr(self._config, "num_key_value_heads", None) or self._heads
 
-    def count(self, modules: dict[str, nn.Module], config: Any) -> Block:
+    def count(self, modules: dict[str, nn.Module], config: Any, mlps: Sequence[nn.Module] = ()) -> Block:
         self._config = config
         block = Block()
         for name, module in modules.items():
@@ -126,6 +130,10 @@ class _Counter:
             if module in self._experts:
                 block.activations += self._expert_activations(module, any(p.requires_grad for p in parameters))
         self._count_linears(block, modules)
+        in_mlps = {part for mlp in mlps for part in mlp.modules()}
+        if in_mlps:
+            block.mlps = Block()
+            self._count_linears(block.mlps, {name: module for name, module in modules.items() if module in in_mlps})
         return block
 
     def _count_parameters(self, block: Block, module: nn.Module, parameters: list[nn.Parameter]) -> None:
@@ -188,7 +196,10 @@ def sizes_of(train_model: TrainModel) -> Sizes:
     config = _layer_config(model, 0)
     counter = _Counter(model)
     layers = layers_of(model).values()
-    blocks = [counter.count(dict(layer.named_modules()), _layer_config(model, i)) for i, layer in enumerate(layers)]
+    blocks = [
+        counter.count(dict(layer.named_modules()), _layer_config(model, i), dense_mlps(layer))
+        for i, layer in enumerate(layers)
+    ]
     in_layers = {module for layer in layers for module in layer.modules()}
     outside = {name: module for name, module in train_model.named_modules() if module not in in_layers}
     rest = counter.count(outside, config)
