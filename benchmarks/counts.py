@@ -43,7 +43,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "moe-expert-lora": ("qwen3_moe", {"lora": {"experts": True}}),
 }
 EXAMPLES = 4
-LENGTHS = (19, 35)
+SHORT = 19
+LONG = 35
 
 
 @dataclass
@@ -77,10 +78,11 @@ class Counts:
 
 
 def count_passes(case: str, layers: int) -> list[Counts]:
-    """Returns the counts of a micro-batch for each of `LENGTHS`. Its examples share their first token."""
+    """Returns the counts of a step's three micro-batches. The examples of each share their first token."""
     import torch
 
     from tunelet_data.example import Example
+    from tunelet_trainer.kernels.lora import keeping_casts
 
     host = import_module("simulated_cuda.host")
     kit = import_module("tests.kit.train_model")
@@ -94,12 +96,10 @@ def count_passes(case: str, layers: int) -> list[Counts]:
     if plan.notices:
         sys.exit("\n".join(plan.notices))
 
-    passes = []
-    for length in LENGTHS:
+    def count(length: int) -> Counts:
         token_ids = np.random.RandomState(0).permutation(np.arange(6, 262, dtype=np.int32))[: EXAMPLES * length]
         token_ids[::length] = 0
         examples = [Example(ids, np.arange(length) > 0) for ids in np.split(token_ids, EXAMPLES)]
-        train_model.zero_grad()
         counts = Counts()
         host.reset_counters()
         host.watchers[:] = [counts.watch]
@@ -107,24 +107,29 @@ def count_passes(case: str, layers: int) -> list[Counts]:
         host.watchers.clear()
         counts.launches.update(host.launches)
         counts.syncs.update(host.syncs)
-        passes.append(counts)
-    return passes
+        return counts
+
+    with keeping_casts(train_model.model):
+        return [count(length) for length in (SHORT, SHORT, LONG)]
 
 
-def count_layer(case: str) -> Counts:
-    """Returns a layer's launches and syncs in a micro-batch, and its bytes per token at the real model's width."""
+def count_layer(case: str) -> tuple[Counts, Counts]:
+    """Returns a layer's counts in a step's first micro-batch, which casts, and in a later one, which accumulates.
+
+    The traffic of the later one is in bytes per token, at the real model's width.
+    """
     shallow = count_passes(case, 1)
     deep = count_passes(case, 2)
-    short, long = (two - one for one, two in zip(shallow, deep, strict=True))
-    tokens = EXAMPLES * (LENGTHS[1] - LENGTHS[0])
+    first, short, long = (two - one for one, two in zip(shallow, deep, strict=True))
+    tokens = EXAMPLES * (LONG - SHORT)
     traffic = Counter({name: SCALE * size // tokens for name, size in (long - short).traffic.items()})
-    return Counts(long.launches, long.syncs, traffic)
+    return first, Counts(long.launches, long.syncs, traffic)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
-    parser.add_argument("--capability", nargs="+", default=["90", "80"])
+    parser.add_argument("--capability", nargs="+", default=["90"])
     parser.add_argument("--details", action="store_true", help="also print the counts by operator")
     parser.add_argument("--without-triton", action="store_true", help="as if Triton and Liger were not installed")
     arguments = parser.parse_args()
@@ -138,13 +143,14 @@ def main() -> None:
     if not arguments.without_triton:
         triton.add_to_path()
 
-    print("| layer | GPU | launches | host syncs | MB per token |\n|---|---|---|---|---|")
+    print("| layer | GPU | launches, first micro-batch | launches, later ones | host syncs | MB per token |")
+    print("|---|---|---|---|---|---|")
     for case in arguments.cases or CASES:
         for capability in arguments.capability:
             os.environ["SIMULATED_CAPABILITY"] = capability
-            counts = count_layer(case)
+            first, counts = count_layer(case)
             totals = f"{counts.launches.total()} | {counts.syncs.total()} | {counts.traffic.total() / 1e6:.2f}"
-            print(f"| {case} | sm_{capability} | {totals} |", flush=True)
+            print(f"| {case} | sm_{capability} | {first.launches.total()} | {totals} |", flush=True)
             if arguments.details:
                 print("launches:", dict((+counts.launches).most_common()))
                 print("syncs:", dict(+counts.syncs))

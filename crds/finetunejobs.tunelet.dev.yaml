@@ -772,7 +772,7 @@ spec:
                     - none
                     - liger
                     type: string
-                    description: "`auto` uses every optimization and fused kernel that the model supports, `none` uses none, and `liger` adds Liger's kernels on a GPU. The result stays the same. Default: `auto`."
+                    description: "`auto` uses every optimization and fused kernel that the model supports, and `none` uses none. `liger` is `auto`, but needs a GPU and Liger, and prefers its RMSNorm to torch's. The result stays the same. Default: `auto`."
                   seed:
                     default: 0
                     description: Seeds the order of the examples and the adapter's initialization. Immutable once training has begun.

@@ -209,7 +209,8 @@ MOVED: dict[str, dict[str, str]] = {
         "tunelet_trainer.deprecated": "take_over=patch_liger",
     },
     "tunelet_trainer.kernels.linear": {
-        "tunelet_trainer.kernels.linear": "fuse_adapters=patch_lora reroute=patch_onednn",
+        "tunelet_trainer.kernels.linear": "reroute=patch_onednn",
+        "tunelet_trainer.kernels.lora": "fuse_adapters=patch_lora",
     },
     "tunelet_trainer.kernels.norm": {"tunelet_trainer.kernels.norm": "computing_like=modules_like fuse=patch_norms"},
     "tunelet_trainer.kernels.onednn": {

@@ -12,7 +12,7 @@ from tests.kit.gang import TRAINING
 from tests.kit.train_model import load_train_model, loss_of, probe
 from tunelet_data.example import Example
 from tunelet_model import grouped_matmul, moe
-from tunelet_trainer.kernels import attention, linear, self_check
+from tunelet_trainer.kernels import attention, lora, self_check
 
 GPU = torch.device("cuda", 0)
 WIDTHS = self_check.Widths(hidden=256, intermediate=512) if gpus.IS_SIMULATED else self_check.Widths()
@@ -45,7 +45,7 @@ def break_a_kernel(name):
     elif name == self_check.NORMS:
         torch.rms_norm = refuse
     elif name == self_check.LORA:
-        linear.add_matmul = lambda total, _inputs, _weight: total
+        lora.add_matmul = lambda total, _inputs, _weight: total
     else:
         torch.Tensor.expm1 = torch.Tensor.exp
 

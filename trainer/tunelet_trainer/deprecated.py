@@ -14,7 +14,7 @@ from tunelet_trainer.memory_usage import USABLE, gpu_capacity, peak_of
 
 def patch_liger(model: torch.nn.Module) -> Iterator[str]:
     """Patches in Liger's kernels, and yields their names."""
-    liger.require(model)
+    liger.require()
     liger.patch_norms(model)
     liger.patch_mlps(model)
     if rms_norms(model):

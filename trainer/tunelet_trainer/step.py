@@ -21,6 +21,7 @@ from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.batch import MicroBatch, collate
 from tunelet_trainer.forward import score_tokens
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, TokenScores
+from tunelet_trainer.kernels.lora import keeping_casts
 from tunelet_trainer.kernels.probe import probe_kernels
 from tunelet_trainer.long_rows import patch_for_long_rows
 from tunelet_trainer.micro_batch_size import MicroBatcher
@@ -140,10 +141,11 @@ class TrainStep:
         Taking the next item of `micro_batch_sums` runs that micro-batch's forward pass.
         """
         total = torch.zeros((), device=self._world.device)
-        for sums in micro_batch_sums:
-            normalized = sums / normalizer
-            self.strategy.backward(normalized[0])
-            total = total + normalized.detach()
+        with keeping_casts(self.train_model.model):
+            for sums in micro_batch_sums:
+                normalized = sums / normalizer
+                self.strategy.backward(normalized[0])
+                total = total + normalized.detach()
         return total
 
     def _step(

@@ -42,8 +42,9 @@ class Training(Section):
     gradient_checkpointing: bool = False
     """Activation checkpointing: recompute activations in the backward pass. Less memory, more time, the same result."""
     kernels: Literal["auto", "none", "liger"] | None = None
-    """`auto` uses every optimization and fused kernel that the model supports, `none` uses none, and `liger` adds
-    Liger's kernels on a GPU. The result stays the same. Default: `auto`."""
+    """`auto` uses every optimization and fused kernel that the model supports, and `none` uses none. `liger` is
+    `auto`, but needs a GPU and Liger, and prefers its RMSNorm to torch's. The result stays the same.
+    Default: `auto`."""
     seed: Whole = 0
     """Seeds the order of the examples and the adapter's initialization."""
     report_to: list[Literal["tensorboard", "mlflow", "wandb"]] = Field([], max_length=3)

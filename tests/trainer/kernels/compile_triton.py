@@ -10,18 +10,18 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
-from liger_kernel.ops import LigerRMSNormFunction, LigerSiLUMulFunction
 from liger_kernel.utils import infer_device_arch
 from torch._native.ops.bmm_outer_product.triton_kernels import bmm_outer_product
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tunelet_model import routing
-from tunelet_trainer.kernels import experts
+from tunelet_trainer.kernels import experts, liger
 
 TOKENS = 2001
 
@@ -49,11 +49,26 @@ def tensor(*shape, dtype=torch.bfloat16, requires_grad=True):
 
 def rms_norm(*shape, trainable):
     weight = tensor(shape[-1], requires_grad=trainable)
-    return LigerRMSNormFunction.apply(tensor(*shape), weight, 1e-6, 0.0, "llama", False)
+    return liger.norm_forward(SimpleNamespace(weight=weight, variance_epsilon=1e-6), tensor(*shape))
 
 
 def swiglu(*shape):
-    return LigerSiLUMulFunction.apply(tensor(*shape), tensor(*shape))
+    return liger.swiglu(tensor(*shape), tensor(*shape))
+
+
+def float32_norm(*shape):
+    return liger.float32_norm(tensor(*shape), tensor(shape[-1], requires_grad=False), 1e-6, offset=1.0)
+
+
+def rope(heads, key_heads, head_dim):
+    query, key = (tensor(1, TOKENS, count, head_dim).transpose(1, 2) for count in (heads, key_heads))
+    table = tensor(1, TOKENS, head_dim, requires_grad=False)
+    return liger.rope(query, key, table, table, head_dim)[0]
+
+
+def cross_entropy(vocabulary, cap):
+    targets = tensor(TOKENS, dtype=torch.int64, requires_grad=False)
+    return liger.cross_entropy(tensor(TOKENS, vocabulary), targets, cap, with_grad=True)
 
 
 def outer_product(batch, rows, columns, dtype):
@@ -83,6 +98,9 @@ CALLS = {
     "per-head RMSNorm, few heads": partial(rms_norm, 1, TOKENS, 8, 128, trainable=False),
     "SwiGLU, narrow": partial(swiglu, 1, TOKENS, 3072),
     "SwiGLU, wide": partial(swiglu, 1, TOKENS, 14336),
+    "float32 RMSNorm": partial(float32_norm, 1, TOKENS, 2560),
+    "RoPE": partial(rope, 32, 8, 128),
+    "cross-entropy, capped": partial(cross_entropy, 256000, 30.0),
     "outer product, bfloat16": partial(outer_product, 32, 64, 128, torch.bfloat16),
     "outer product, float32": partial(outer_product, 32, 64, 128, torch.float32),
     "grouped matmul, a stack": partial(grouped_matmul, 2048, 1536, torch.bfloat16),
@@ -117,12 +135,9 @@ def compile_launches(function, *arguments):
 def compile_for(capability):
     """Returns the kernels of each call by pass: forward, and backward if the call is an autograd function."""
     triton.runtime.driver.set_active(CompileOnlyDriver(capability))
+    torch.cuda.get_device_capability = lambda device: divmod(capability, 10)
     # Liger asks torch for the GPU's architecture once, and chooses kernels by it.
-    with mock.patch.multiple(
-        torch.cuda,
-        is_available=lambda: True,
-        get_device_capability=lambda device: divmod(capability, 10),
-    ):
+    with mock.patch.object(torch.cuda, "is_available", return_value=True):
         infer_device_arch.cache_clear()
         infer_device_arch()
     report = {}

@@ -1,5 +1,6 @@
 """transformers' private names, and the internals of its weight conversions."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -148,3 +149,33 @@ def match_stored_keys(
             first, *others = source.converter.target_patterns
             sources |= {name.replace(first, other): source for other in others}
     return sources, unused
+
+
+_ROPE_FUNCTION = "apply_rotary_pos_emb"
+
+
+def rope_function(module: nn.Module) -> Callable[..., Any] | None:
+    """Returns the `apply_rotary_pos_emb` that the module's forward pass calls as a global of its file, if it does."""
+    forward = inspect.unwrap(type(module).forward)
+    if not inspect.isfunction(forward) or _ROPE_FUNCTION not in forward.__code__.co_names:
+        return None
+    return forward.__globals__.get(_ROPE_FUNCTION)
+
+
+def with_rope_function(module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the module's forward pass, with `function` in the place of its `rope_function`.
+
+    The global is replaced only during a call, so that other models of the family stay as they are.
+    """
+    namespace = inspect.unwrap(type(module).forward).__globals__
+    original_forward = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        original = namespace[_ROPE_FUNCTION]
+        namespace[_ROPE_FUNCTION] = function
+        try:
+            return original_forward(*args, **kwargs)
+        finally:
+            namespace[_ROPE_FUNCTION] = original
+
+    return forward

@@ -6,7 +6,7 @@ are at hand, and the backward pass only scales it.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from tunelet_model.compat.peft import active_module
 from tunelet_model.compat.torch import patch_forward
 from tunelet_model.onednn import matmul
+from tunelet_trainer.kernels import liger
 from tunelet_trainer.kernels.linear import working_dtype
 
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**28}
@@ -41,6 +42,8 @@ class LogitTransform:
 
     scale: float
     cap: float | None
+    uses_liger: bool = False
+    """Liger's kernel does the soft-capping, the softmax and its gradient, in the logits' own memory."""
 
     @classmethod
     def from_config(cls, model: PreTrainedModel) -> Self:
@@ -106,13 +109,18 @@ class _Head:
         return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._transform(matmul(hidden, self.weight, self._bias))
+        """Returns what `score` takes, [chunk, vocabulary]."""
+        transform = replace(self._transform, cap=None) if self._transform.uses_liger else self._transform
+        return transform(matmul(hidden, self.weight, self._bias))
 
     def score(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         """Returns the targets' log-probabilities, [chunk], and the gradient of their negation, [chunk, vocabulary].
 
-        The gradient is float32, with respect to the logits after scaling and before soft-capping.
+        The gradient is with respect to the logits after scaling and before soft-capping, and may overwrite them.
         """
+        if self._transform.uses_liger:
+            losses = liger.cross_entropy(logits, targets, self._transform.cap, with_grad)
+            return -losses, logits if with_grad else None
         all_log_probs = logits.log_softmax(-1, dtype=torch.float32)
         log_probs = all_log_probs.gather(1, targets[:, None])
         if not with_grad:

@@ -1,8 +1,10 @@
 """Fused RMSNorm, for the families that have Llama's. It takes fewer passes, and saves no float32 activations."""
 
+import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +75,46 @@ def forward_on(device: torch.device) -> Callable[[Any, Tensor], Tensor]:
 def rms_norms(model: nn.Module) -> list[Any]:
     """Returns the modules that compute what `LlamaRMSNorm` does."""
     return [module for module in modules_like(LlamaRMSNorm, model) if module.weight.ndim == 1]
+
+
+class Float32Norm(NamedTuple):
+    """An RMSNorm that multiplies by `offset + weight` in float32, as Gemma's and OLMo 2's do."""
+
+    module: Any
+    epsilon: float
+    offset: float
+
+
+def _as_float32_norm(module: Any) -> Float32Norm | None:
+    """Runs a copy of the module on the host, with a random weight, and returns the description that fits it."""
+    epsilon = getattr(module, "eps", getattr(module, "variance_epsilon", None))
+    if not isinstance(epsilon, float):
+        return None
+    has_only_weight = [name for name, _ in module.named_parameters()] == ["weight"] and module.weight.ndim == 1
+    forward = type(module).forward
+    if not has_only_weight or len(inspect.signature(forward).parameters) != 2:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(module.weight.shape, generator=generator)
+    hidden = torch.randn(1, 2, len(weight), generator=generator) * epsilon**0.5  # So small that epsilon matters.
+    stand_in = copy.copy(module)
+    vars(stand_in)["weight"] = weight
+    try:
+        output = forward(stand_in, hidden)
+        keeps_dtype = forward(stand_in, hidden.bfloat16()).dtype == torch.bfloat16
+    except Exception:  # It needs another input, so it is no such norm.
+        return None
+    for offset in (0.0, 1.0):
+        expected = torch.rms_norm(hidden, weight.shape, offset + weight, epsilon)
+        if keeps_dtype and output.shape == hidden.shape and torch.allclose(output, expected, atol=1e-5):
+            return Float32Norm(module, epsilon, offset)
+    return None
+
+
+def float32_norms(model: nn.Module) -> list[Float32Norm]:
+    """Returns the model's `Float32Norm`s. torch's own `RMSNorm` is left out, since it is fused already."""
+    modules = [module for module in model.modules() if not isinstance(module, nn.RMSNorm)]
+    return [norm for norm in map(_as_float32_norm, modules) if norm]
 
 
 def patch_norms(model: nn.Module, device: torch.device) -> None:

@@ -1,11 +1,12 @@
 """Patches a model with the kernels that suit it. That is tested on the model itself: there is no table of families."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunelet_data.example import Example
 from tunelet_model import onednn
@@ -16,7 +17,7 @@ from tunelet_model.grouped_matmul import leaves_idle_gradients_unwritten, matmul
 from tunelet_model.moe import fused_experts, plain_experts
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.batch import MicroBatch, collate
-from tunelet_trainer.kernels import experts, liger, linear, norm, rope, self_check
+from tunelet_trainer.kernels import experts, fused_rope, liger, linear, lora, norm, rope, self_check
 from tunelet_trainer.kernels.attention import VARLEN, PackedBatch
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, detect_logit_transform
 from tunelet_trainer.kernels.installed import has_liger, has_triton
@@ -45,6 +46,8 @@ class _Trial:
     """One packed example reaches the next, as through a convolution or a state-space layer."""
     packed_batch: PackedBatch
     logit_transform: LogitTransform | None
+    shared_inputs: dict[nn.Module, list[list[nn.Module]]]
+    rotary_dims: dict[nn.Module, int]
 
 
 class _Probe:
@@ -64,6 +67,7 @@ class _Probe:
         # Where layers differ, as in Gemma 4's head size, the model's own config refuses to give one value.
         self._layer_configs = list(config.per_layer_config) if config.is_heterogeneous else [config]
         self._widths = self_check.Widths.of(self._layer_configs[0], embedding_width(self._model), self._spec.lora.rank)
+        self.has_liger = train_model.device.type == "cuda" and self._spec.training.kernels != "none" and has_liger()
         self.notices: list[str] = []
 
     def passes(self, kernel: str) -> bool:
@@ -88,14 +92,19 @@ class _Probe:
 
         train_model = self._train_model
         batch = collate(_TRIAL_EXAMPLES, self._packing, train_model.prefix_width, train_model.device, share)
+        detecting_rope: AbstractContextManager[dict[nn.Module, int]] = nullcontext({})
+        if self.has_liger:
+            detecting_rope = fused_rope.detect_rotary_dims(self._model)
         with (
             self._model.get_input_embeddings().register_forward_hook(record_gradient),
             detect_logit_transform(self._model) as transforms,
+            lora.detect_shared_inputs(self._model) as shared_inputs,
+            detecting_rope as rotary_dims,
         ):
             self._forward_backward(batch)
         leaks = self._any_rank(bool(gradients[-1][0, _ONLY_IN_FIRST].any()))
         has_other_head = self._any_rank(not transforms)
-        return _Trial(leaks, batch.packed_batch, None if has_other_head else transforms[0])
+        return _Trial(leaks, batch.packed_batch, None if has_other_head else transforms[0], shared_inputs, rotary_dims)
 
     def varlen_fault(self, trial: _Trial) -> str | None:
         config = self._model.config.get_text_config()
@@ -131,7 +140,7 @@ class _Probe:
             raise unsupported_attention("flash", f"{cause}; use auto")
         return self._trial(), False, None
 
-    def patch_layers(self) -> Iterator[str]:
+    def patch_layers(self, trial: _Trial) -> Iterator[str]:
         """Patches in the fused kernels, and yields the name of each."""
         model = self._model
         device = self._train_model.device
@@ -140,7 +149,7 @@ class _Probe:
         # ZeRO-3 gathers a weight only for the module that is called.
         is_zero_3 = self._spec.parallel.zero_stage == 3
         if uses_liger:
-            liger.require(model)
+            liger.require()
         if norm.rms_norms(model):
             if uses_liger and self.passes(self_check.LIGER_NORMS):
                 liger.patch_norms(model)
@@ -148,19 +157,35 @@ class _Probe:
             elif not is_zero_3 and self.passes(self_check.NORMS):
                 norm.patch_norms(model, device)
                 yield self_check.NORMS
-        if uses_liger and liger.gated_mlps(model) and self.passes(self_check.LIGER_SWIGLU):
-            liger.patch_mlps(model)
-            yield self_check.LIGER_SWIGLU
+        if self.has_liger:
+            yield from self._patch_liger(trial)
         if is_zero_3:
             return
-        if linear.fusable(model) and self.passes(self_check.LORA):
-            linear.patch_lora(model)
+        if lora.fusable(model) and self.passes(self_check.LORA):
+            lora.patch_lora(model, trial.shared_inputs)
             yield self_check.LORA
         has_onednn = dtype == torch.float32 and onednn.supports(device, dtype)
         if has_onednn and self.passes(self_check.ONEDNN):
             linear.patch_onednn(model)
             experts.patch_onednn(model)
             yield self_check.ONEDNN
+
+    def _patch_liger(self, trial: _Trial) -> Iterator[str]:
+        """Patches in Liger's kernels where torch has no fused one, and yields the name of each."""
+        model = self._model
+        # Under ZeRO-3, a weight has no shape outside its module's call.
+        norms = [] if self._spec.parallel.zero_stage == 3 else norm.float32_norms(model)
+        if norms and self.passes(self_check.LIGER_FLOAT32_NORMS):
+            liger.patch_float32_norms(norms)
+            yield self_check.LIGER_FLOAT32_NORMS
+        if liger.gated_mlps(model) and self.passes(self_check.LIGER_SWIGLU):
+            liger.patch_mlps(model)
+            yield self_check.LIGER_SWIGLU
+        # Ranks may have seen different positions.
+        lacks_rope = self._any_rank(not trial.rotary_dims)
+        if not lacks_rope and self.passes(self_check.LIGER_ROPE):
+            fused_rope.patch_attention_modules(trial.rotary_dims)
+            yield self_check.LIGER_ROPE
 
     def patch_experts(self) -> Iterator[str]:
         """Patches in the routed experts' GPU kernels, and yields the name of each."""
@@ -236,9 +261,12 @@ def probe_kernels(
     if not trial.logit_transform:
         lines.append("The head is the model's own: it does more to its logits than scaling and soft-capping")
     elif probe.passes(self_check.HEAD):
-        plan = replace(plan, logit_transform=trial.logit_transform)
-        used.append(self_check.HEAD)
-    used += probe.patch_layers()
+        uses_liger = probe.has_liger and probe.passes(self_check.LIGER_HEAD)
+        plan = replace(plan, logit_transform=replace(trial.logit_transform, uses_liger=uses_liger))
+        used += [self_check.HEAD, self_check.LIGER_HEAD] if uses_liger else [self_check.HEAD]
+    used += probe.patch_layers(trial)
     used += probe.patch_experts()
+    if train_model.device.type == "cuda" and not probe.has_liger:
+        lines.append("SwiGLU, RoPE and the head's softmax are not fused: install tunelet[liger]")
     summary = f"Optimizations: {', '.join(used) or 'none'}"
     return replace(plan, log_lines=(summary, *lines), notices=(*probe.notices,))

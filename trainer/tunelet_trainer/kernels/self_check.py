@@ -17,9 +17,9 @@ from torch.nn.functional import linear, silu
 
 from tunelet_model import onednn, routing
 from tunelet_model.grouped_matmul import GroupedMatmul, grouped_matmul, matmul_by_expert
-from tunelet_trainer.kernels import attention, cross_entropy, experts, liger, norm
+from tunelet_trainer.kernels import attention, cross_entropy, experts, fused_rope, liger, lora, norm
 from tunelet_trainer.kernels.installed import has_liger, has_triton
-from tunelet_trainer.kernels.linear import fused_lora, onednn_linear
+from tunelet_trainer.kernels.linear import onednn_linear
 from tunelet_trainer.kernels.packing import pack
 from tunelet_trainer.launch.failures import is_gpu_out_of_memory
 
@@ -34,12 +34,17 @@ TRITON_MATMUL = "Triton grouped matmul"
 ROUTING = "fused expert routing"
 EXPERT_SWIGLU = "Liger expert SwiGLU"
 LIGER_NORMS = "Liger RMSNorm"
+LIGER_FLOAT32_NORMS = "Liger float32 RMSNorm"
 LIGER_SWIGLU = "Liger SwiGLU"
+LIGER_ROPE = "Liger RoPE"
+LIGER_HEAD = "Liger cross-entropy"
 
 # Relative to the norm of a result. Rounding alone stays under half of this.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _TOKENS = 37
+_MANY_VECTORS = 32_768
 _OUTPUTS = 136
+_VOCABULARY = 33_003
 _EPSILON = 1e-5
 
 
@@ -132,36 +137,78 @@ def _head_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
         yield _Case(partial(fused, equal_weights), partial(plain, equal_weights), shapes)
 
 
-def _norm_cases(forward: Callable[[Any, Tensor], Tensor], widths: Widths) -> Iterator[_Case]:
+def _liger_head_cases(_widths: Widths, device: torch.device) -> Iterator[_Case]:
+    """The vocabulary is larger than the kernel's block, and no multiple of it. With soft-capping and without."""
+    targets = torch.tensor([0, 20_000, _VOCABULARY - 1], device=device)
+
+    def fused(cap: float | None, hidden: Tensor, weight: Tensor) -> Tensor:
+        transform = cross_entropy.LogitTransform(0.25, cap, uses_liger=True)
+        return cross_entropy.chunked_cross_entropy(hidden, weight, None, targets, transform, False).log_probs
+
+    def plain(cap: float | None, hidden: Tensor, weight: Tensor) -> Tensor:
+        logits = cross_entropy.LogitTransform(0.25, cap)(linear(hidden, weight))
+        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    for cap in (None, 3.0):
+        yield _Case(partial(fused, cap), partial(plain, cap), [(len(targets), 16), (_VOCABULARY, 16)])
+
+
+def _rope_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
+    """Whole heads are rotated, and half of each."""
+
+    def fused(rotary_dim: int, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return torch.cat(liger.rope(query.transpose(1, 2), key.transpose(1, 2), cos, sin, rotary_dim), 1)
+
+    def plain(rotary_dim: int, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return fused_rope.rotate(torch.cat([query, key], 2).transpose(1, 2), cos, sin, rotary_dim)
+
+    shapes: list[tuple[int, ...]] = [(2, 3, 2 * widths.heads_per_key, widths.head), (2, 3, 2, widths.head)]
+    for rotary_dim in (widths.head // 2 * 2, widths.head // 4 * 2):
+        table = (2, 3, rotary_dim)
+        yield _Case(partial(fused, rotary_dim), partial(plain, rotary_dim), shapes, frozen=(table, table))
+
+
+def _norm_cases(forward: Callable[[Any, Tensor], Tensor], widths: Widths, offset: float = 0) -> Iterator[_Case]:
     def fused(hidden: Tensor, weight: Tensor) -> Tensor:
         return forward(SimpleNamespace(weight=weight, variance_epsilon=_EPSILON), hidden)
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
-        return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + _EPSILON) * weight
+        return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + _EPSILON) * (offset + weight)
 
     for width in (widths.hidden, widths.head):  # Some families normalize each head too.
         yield _Case(fused, plain, [(1, _TOKENS, width), (width,)])
 
 
-def _liger_norm_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
-    cases = list(_norm_cases(liger.norm_forward, widths))
+def _liger_norm_cases(forward: Callable[[Any, Tensor], Tensor], widths: Widths, offset: float = 0) -> Iterator[_Case]:
+    cases = list(_norm_cases(forward, widths, offset))
     yield from cases
     # For so many narrow vectors, Liger uses another kernel.
-    yield replace(cases[-1], shapes=[(1, 32768, widths.head), (widths.head,)])
+    yield replace(cases[-1], shapes=[(1, _MANY_VECTORS, widths.head), (widths.head,)])
+
+
+def _float32_norm_forward(module: Any, hidden: Tensor) -> Tensor:
+    return liger.float32_norm(hidden, module.weight, module.variance_epsilon, offset=1.0)
 
 
 def _lora_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
+    """Two layers share an input. As in a job, their factors are float32."""
     scale = widths.rank**-0.5  # The update is as large as the base layer's output.
 
-    def fused(inputs: Tensor, lora_a: Tensor, lora_b: Tensor, weight: Tensor) -> Tensor:
-        return fused_lora(inputs, None, weight, None, lora_a, lora_b, scale)
+    def layers_of(tensors: tuple[Tensor, ...]) -> list[lora.LoraWeights]:
+        by_layer = zip(tensors[4:], tensors[0:4:2], tensors[1:4:2], strict=True)
+        return [lora.LoraWeights(weight, None, lora_a.float(), lora_b.float()) for weight, lora_a, lora_b in by_layer]
 
-    def plain(inputs: Tensor, lora_a: Tensor, lora_b: Tensor, weight: Tensor) -> Tensor:
-        update: Tensor = linear(linear(inputs, lora_a), lora_b) * scale
-        return linear(inputs, weight) + update
+    def fused(inputs: Tensor, *tensors: Tensor) -> Tensor:
+        layers = layers_of(tensors)
+        return torch.cat(lora.fused_lora(inputs, None, layers, scale, lora.cast_factors(layers, inputs.dtype)), -1)
 
-    shapes = [(1, _TOKENS, widths.hidden), (widths.rank, widths.hidden), (_OUTPUTS, widths.rank)]
-    yield _Case(fused, plain, shapes, frozen=((_OUTPUTS, widths.hidden),))
+    def plain(inputs: Tensor, *tensors: Tensor) -> Tensor:
+        weights = [layer.weight + scale * layer.lora_b @ layer.lora_a for layer in layers_of(tensors)]
+        return linear(inputs, torch.cat(weights))
+
+    factors = [(widths.rank, widths.hidden), (_OUTPUTS, widths.rank)]
+    weight = (_OUTPUTS, widths.hidden)
+    yield _Case(fused, plain, [(1, _TOKENS, widths.hidden), *factors, *factors], frozen=(weight, weight))
 
 
 def _onednn_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
@@ -212,7 +259,7 @@ def _swiglu_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
     def plain(gate: Tensor, up: Tensor) -> Tensor:
         return silu(gate) * up
 
-    shape = (1, _TOKENS, widths.intermediate)
+    shape = (1, 5, widths.intermediate)
     yield _Case(fused, plain, [shape, shape])
 
 
@@ -226,7 +273,10 @@ _CASES: dict[str, Callable[[Widths, torch.device], Iterator[_Case]]] = {
     TRITON_MATMUL: partial(_grouped_matmul_cases, experts.triton_matmul, 4 * _TOKENS),  # More than a tile has.
     ROUTING: _routing_cases,
     EXPERT_SWIGLU: _expert_swiglu_cases,
-    LIGER_NORMS: _liger_norm_cases,
+    LIGER_NORMS: lambda widths, _device: _liger_norm_cases(liger.norm_forward, widths),
+    LIGER_FLOAT32_NORMS: lambda widths, _device: _liger_norm_cases(_float32_norm_forward, widths, offset=1),
+    LIGER_ROPE: _rope_cases,
+    LIGER_HEAD: _liger_head_cases,
     LIGER_SWIGLU: _swiglu_cases,
 }
 
@@ -242,7 +292,7 @@ def applicable(device: torch.device, dtype: torch.dtype) -> list[str]:
             names.append(TRITON_MATMUL)
     if device.type == "cuda" and has_liger():
         names.append(EXPERT_SWIGLU)
-        names += [LIGER_NORMS, LIGER_SWIGLU]
+        names += [LIGER_NORMS, LIGER_FLOAT32_NORMS, LIGER_SWIGLU, LIGER_ROPE, LIGER_HEAD]
     return names
 
 

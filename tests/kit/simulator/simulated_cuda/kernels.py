@@ -124,6 +124,15 @@ def _grouped_mm(left, right, offs=None, *others):
     return result
 
 
+def _mm(left, right, out_dtype=None, **out):
+    """CUDA's can read 16 bits and write float32."""
+    if out_dtype is None:
+        return aten.mm(left, right, **out)
+    _require(left.dtype == right.dtype, "input dtypes must be the same")
+    _require(out_dtype in (left.dtype, torch.float32), "out_dtype must be the same as input dtype or fp32")
+    return aten.mm(left.to(out_dtype), right.to(out_dtype), **out)
+
+
 def _depthwise(inputs, weight, _kernel_size, bias, stride, padding, dilation):
     return torch.conv2d(inputs, weight, bias, stride, padding, dilation, groups=inputs.shape[1])
 
@@ -144,6 +153,7 @@ def _narrowing(backward):
 
 OWN = {
     "histc": _histc,
+    "mm": _mm,
     "_conv_depthwise2d": _depthwise,
     "_flash_attention_forward": _flash_forward,
     "_flash_attention_backward": _flash_backward,
