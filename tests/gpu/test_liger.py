@@ -10,6 +10,7 @@ import torch
 from tests.kit import gang, gpus, reference, results, tiny, triton
 from tests.kit.train_model import gradient_of, load_train_model, log_of, perturb, probe, scores_of
 from tunelet_data.example import Example
+from tunelet_model.tiled_mlp import tile_mlps
 from tunelet_trainer.kernels import liger, self_check
 from tunelet_trainer.kernels.installed import has_liger
 from tunelet_trainer.kernels.self_check import LIGER_FLOAT32_NORMS, LIGER_HEAD, LIGER_NORMS, LIGER_ROPE, LIGER_SWIGLU
@@ -71,11 +72,12 @@ def test_a_family_gets_the_kernels_that_compute_what_it_does(family, settings, s
 
 
 @pytest.mark.usefixtures("with_liger")
-def test_in_bfloat16_a_pass_is_as_near_to_the_exact_one_and_never_synchronizes(saved):
+def test_in_bfloat16_a_tiled_pass_is_as_near_to_the_exact_one_and_never_synchronizes(saved):
     folder = saved("llama", initializer_range=0.1)
     exact = gradient_of(*probed(folder, kernels="none"), EXAMPLES)
     unoptimized = gradient_of(*probed(folder, "bfloat16", "none"), EXAMPLES)
     fused = probed(folder, "bfloat16", training={"gradientCheckpointing": True})
+    tile_mlps(fused[0].model, fixed_tiles=2)
     torch.cuda.set_sync_debug_mode("error")
     try:
         gradient = gradient_of(*fused, EXAMPLES)
