@@ -1004,6 +1004,9 @@ spec:
                     - deepspeed
                     - fsdp
                     type: string
+                  hybridShard:
+                    type: boolean
+                    description: 'Under `fsdp`, shard the model within each node and replicate it across the nodes (HSDP), instead of sharding it across all ranks. Default: yes, if by estimate that leaves a third of the memory free.'
                   deepspeed:
                     description: 'Settings of `strategy: deepspeed`.'
                     properties:
@@ -1053,6 +1056,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: "!has(self.deepspeed) || self.strategy == 'deepspeed'"
                   message: 'deepspeed needs strategy: deepspeed'
+                - rule: "!has(self.hybridShard) || self.strategy == 'fsdp'"
+                  message: 'hybridShard needs strategy: fsdp'
                 - rule: '!has(self.expertParallel) || self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.expertParallel == 0'
                   message: expertParallel must divide nodes times processesPerNode; set processesPerNode to a pod's GPUs
                 - rule: '!has(self.contextParallel) || self.nodes * (has(self.processesPerNode) ? self.processesPerNode : 1) % self.contextParallel == 0'

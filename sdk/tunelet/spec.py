@@ -198,6 +198,7 @@ class Parallel(TypedDict, total=False):
     nodes: int | None
     processesPerNode: int | None
     strategy: Literal["ddp", "deepspeed", "fsdp"] | None
+    hybridShard: bool | None
     deepspeed: ParallelDeepspeed | None
     expertParallel: int | None
     contextParallel: int | None

@@ -108,6 +108,10 @@ def fail_an_allocation_in_each_step(file, trainer):
 
 # Examples of one length, so that every step has the same micro-batches: two on each rank, of two examples.
 EVEN_ROWS = [{"prompt": f"{number * 37:03}", "completion": f"{number * 91:03}"} for number in range(8)]
+EVEN_CHATS = [
+    [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
+    for row in EVEN_ROWS
+]
 EVEN_TRAINING = {
     "maxSteps": STEPS,
     "globalBatchSize": 8,
@@ -140,11 +144,8 @@ def undisturbed(all_experts_model, tmp_path_factory):
             sections = {"model": FLOAT32, "training": EVEN_TRAINING, "parallel": {"processesPerNode": 1}}
             out = gang.train(folder, all_experts_model, write_rows(folder, EVEN_ROWS), **sections)
             return results.metrics(out / "final")
-        chats = [
-            [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
-            for row in EVEN_ROWS
-        ]
-        return reference.fit(reference.base(all_experts_model), chats, EVEN_TRAINING | {"weightDecay": 0, "seed": 0})
+        training = EVEN_TRAINING | {"weightDecay": 0, "seed": 0}
+        return reference.fit(reference.base(all_experts_model), EVEN_CHATS, training)
 
     return metrics
 
@@ -181,6 +182,52 @@ def test_any_allocation_of_a_pass_may_fail(
     assert len((tmp_path / "halved").read_text().split()) >= 0.8 * (STEPS - 1)
     rel = 1e-4 if dtype == "float32" else 2e-2
     results.assert_same_steps(results.metrics(out / "final"), undisturbed(method), rel=rel)
+
+
+@gpus.simulated_only
+@pytest.mark.timeout(300 + 10 * STEPS)
+def test_any_allocation_may_fail_under_hsdp(all_experts_model, undisturbed, tmp_path):
+    parallel = gang.layout("fsdp", 1, nodes=2, hybridShard=True)
+    sections = {"method": "full", "model": FLOAT32, "training": EVEN_TRAINING, "parallel": parallel}
+    before = partial(gang.before_step, 1, partial(fail_an_allocation_in_each_step, tmp_path / "halved"))
+
+    out = gang.train(tmp_path, all_experts_model, write_rows(tmp_path, EVEN_ROWS), before, **sections)
+
+    assert len((tmp_path / "halved").read_text().split()) >= 0.8 * (STEPS - 1)
+    results.assert_same_steps(results.metrics(out / "final"), undisturbed("full"))
+
+
+def mislead_the_planner(limit, file):
+    """The planner is told of 80 GiB. Each mesh that the job tries is written to the file."""
+    from tunelet_trainer.parallel.world import World
+    from tunelet_trainer.planner import gang as planner
+
+    shard_over = World.shard_over
+
+    def noted(world, shards):
+        if world.rank == 0:
+            with file.open("a") as lines:
+                print(shards, file=lines)
+        return shard_over(world, shards)
+
+    World.shard_over = noted
+    planner.gpu_capacity = lambda: 80 * 2**30
+    set_limit(limit)
+
+
+@gpus.simulated_only
+def test_a_job_that_fits_only_across_nodes_trains_although_the_planner_chose_hsdp(saved, tmp_path):
+    """A replica takes 12 bytes for each parameter once it is loaded, and 16 in a step."""
+    model_dir = saved("llama", hidden_size=128, intermediate_size=1024, num_hidden_layers=8, initializer_range=0.02)
+    plain = reference.base(model_dir)
+    training = EVEN_TRAINING | {"maxSteps": 2, "weightDecay": 0, "seed": 0}
+    sections = {"method": "full", "model": FLOAT32, "training": training, "parallel": gang.layout("fsdp", 1, nodes=2)}
+    before = partial(mislead_the_planner, 15 * plain.num_parameters(), tmp_path / "shards")
+
+    out = gang.train(tmp_path, model_dir, write_rows(tmp_path, EVEN_ROWS), before, **sections)
+
+    assert (tmp_path / "shards").read_text().split() == ["1", "2"]
+    results.assert_same_steps(results.metrics(out / "final"), reference.fit(plain, EVEN_CHATS, training))
 
 
 def fail_one_allocation(_trainer):

@@ -34,7 +34,7 @@ TRAINING = {
 }
 
 
-def work_dirs(folder, model, data, sections):
+def work_dirs(folder, model, data, sections, memory=None):
     """Returns each node's work directory. The output is `out` in `folder`, where a later job finds it."""
     folder.mkdir(exist_ok=True)
     job = FineTuneJob.model_validate(job_manifest(model, data, folder / "out", sections))
@@ -42,6 +42,8 @@ def work_dirs(folder, model, data, sections):
     for root in roots:
         (root / "job.json").write_text(json.dumps(job.for_pods()))
     shared = {"gang": roots[0].name, "master_port": free_ports(1)[0]}
+    if memory:
+        shared["memory"] = memory
     return [WorkDir(placement(root, node).model_copy(update=shared)) for node, root in enumerate(roots)]
 
 
@@ -140,9 +142,9 @@ def publish(pods):
     _in_sidecar(pods, _publish, [work.placement for work in pods])
 
 
-def run(folder, model, data, /, before=None, **sections):
-    """Stages, trains and publishes a job. Returns the last report of pod 0."""
-    pods = work_dirs(folder, model, data, {"checkpoint": {"export": "final"}, "training": TRAINING} | sections)
+def run(folder, model, data, /, before=None, memory=None, **sections):
+    """Stages, trains and publishes a job, in pods with `memory` bytes. Returns the last report of pod 0."""
+    pods = work_dirs(folder, model, data, {"checkpoint": {"export": "final"}, "training": TRAINING} | sections, memory)
     stage_and_launch(pods, before)
     publish(pods)
     report = pods[0].report()

@@ -246,6 +246,7 @@ BROKEN_RULES = [
         "graphPrefix.validationEmbeddings needs data.validation",
     ),
     ({"parallel": {"deepspeed": {"stage": 3}}}, "deepspeed needs strategy: deepspeed"),
+    ({"parallel": {"nodes": 2, "hybridShard": False}}, "hybridShard needs strategy: fsdp"),
     ({"parallel": {"strategy": "deepspeed", "deepspeed": {"offloadParams": True}}}, "offloadParams needs stage: 3"),
     (
         {"parallel": {"nodes": 3, "processesPerNode": 2, "expertParallel": 4}},

@@ -1,6 +1,7 @@
 """Every layout against one rank, on a model with latent attention, shared experts, and experts that get no token."""
 
 import gc
+import json
 import os
 import socket
 import time
@@ -98,6 +99,95 @@ def test_a_checkpoint_resumes_under_any_other_layout(run, assert_as_one_rank, me
     assert_as_one_rank(run(tmp_path, method, parallel=layout(*layouts[-1])), method)
 
 
+def record_last_step(file):
+    """In a worker: writes the events of each of rank 0's backward passes in the last step to the file.
+
+    An event is a collective of gradients with the ranks that take part, or the gradient of the embedding's output.
+    """
+    passes = []
+    events = []
+
+    def recording(name):
+        collective = getattr(torch.distributed, name)
+
+        def recorded(*arguments, group=None, **options):
+            ranks = torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD)
+            events.append(f"{name.removesuffix('_single')} {ranks}")
+            return collective(*arguments, group=group, **options)
+
+        setattr(torch.distributed, name, recorded)
+
+    def watch_embedding(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda _grad: events.append("embedding"))
+
+    def record(trainer):
+        strategy = trainer.train_step.strategy
+        backward = strategy.backward
+
+        def recorded(*arguments, **options):
+            events.clear()
+            backward(*arguments, **options)
+            passes.append(list(events))
+            file.write_text(json.dumps(passes))
+
+        strategy.backward = recorded
+        recording("all_reduce")
+        recording("reduce_scatter_single")
+        trainer.train_step.train_model.model.get_input_embeddings().register_forward_hook(watch_embedding)
+
+    if os.environ["RANK"] == "0":
+        gang.before_step(TRAINING["maxSteps"], record)
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "memory", "settings", "between_micro_batches"),
+    [
+        ("lora", "fsdp", 2**34, {}, set()),
+        ("full", "fsdp+ep2", None, {"hybridShard": True}, {"reduce_scatter [0, 1]", "embedding"}),
+    ],
+    ids=["with memory to spare", "on request"],
+)
+def test_hsdp_sends_gradients_between_nodes_only_in_the_last_backward_pass(
+    run, assert_as_one_rank, method, name, memory, settings, between_micro_batches, tmp_path
+):
+    parallel = layout(name, 2, nodes=2, **settings)
+    before = partial(record_last_step, tmp_path / "passes")
+    training = TRAINING | {"microBatchTokens": 100}
+    final = run(tmp_path, method, parallel=parallel, training=training, before=before, memory=memory)
+    assert_as_one_rank(final, method)
+
+    *earlier, last = json.loads((tmp_path / "passes").read_text())
+    assert earlier
+    assert {event for events in earlier for event in events} == between_micro_batches
+    assert set(last) - {"embedding"} == {"reduce_scatter [0, 1]", "all_reduce [0, 2]"}
+
+
+def delay_the_heads_gradient(trainer):
+    """On rank 1, makes the embedding's output depend on the head, whose gradient is then the last to arrive."""
+    model = trainer.train_step.train_model.model
+    if trainer.world.rank == 1:
+        embedding = model.get_input_embeddings()
+        embedding.register_forward_hook(lambda _module, _inputs, output: output + 0 * model.lm_head.weight.sum())
+
+
+def record_with_a_late_gradient(file):
+    gang.before_step(2, delay_the_heads_gradient)
+    record_last_step(file)
+
+
+def test_full_ddp_all_reduces_during_the_last_backward_pass_and_loses_no_late_gradient(
+    run, assert_as_one_rank, tmp_path
+):
+    before = partial(record_with_a_late_gradient, tmp_path / "passes")
+    assert_as_one_rank(run(tmp_path, "full", parallel=layout("ddp", 2), before=before), "full")
+
+    *earlier, last = json.loads((tmp_path / "passes").read_text())
+    assert earlier
+    assert all(events == ["embedding"] for events in earlier)
+    assert last == ["all_reduce [0, 1]", "all_reduce [0, 1]", "embedding"]  # Two of the three layers.
+
+
 def watch_gathered_weights(trainer):
     """Notes the storage of each frozen weight as its module runs, and fails if one outlives the forward pass."""
     train_step = trainer.train_step
@@ -124,7 +214,7 @@ def watch_gathered_weights(trainer):
 
     torch.nn.modules.module.register_module_forward_hook(note)
     forward_backward = train_step.forward_backward
-    train_step.forward_backward = lambda passes, normalizer: forward_backward(checked(passes), normalizer)
+    train_step.forward_backward = lambda passes, *arguments: forward_backward(checked(passes), *arguments)
 
 
 @pytest.mark.parametrize("name", ["zero3", "fsdp", "ddp"])

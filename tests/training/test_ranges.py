@@ -31,13 +31,14 @@ def stop_without_a_model_on_disk(step, model_bytes):
 def test_four_pods_each_fetch_their_share_whatever_layout_saved_the_checkpoint(minio, tiny_data, tmp_path):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 192, "initializer_range": 0.05}
     model = tiny.save_model(tmp_path / "model", "qwen3_moe", **sizes)
-    job = {"method": "full", "training": TRAINING | {"maxSteps": 4}}
+    job = {"method": "full", "training": TRAINING | {"maxSteps": 5}}
     expected = gang.train(tmp_path / "in place", model, tiny_data, **job) / "final"
     bucket = Bucket(minio, model)
     model_bytes = bucket.bytes_in("model")
     layouts = [
         gang.layout("zero2", 3),
         gang.layout("fsdp", 1, nodes=4),
+        gang.layout("fsdp", 2, nodes=2, hybridShard=True),
         gang.layout("zero3", 1, nodes=4),
         gang.layout("fsdp+ep2", 1, nodes=4),
     ]

@@ -15,11 +15,14 @@ from tunelet_trainer.memory_usage import gpu_capacity
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.planner.long_rows import NEITHER, LongRows
 from tunelet_trainer.planner.plan import Node, Plan
+from tunelet_trainer.planner.sharding import with_hybrid_shard
 from tunelet_trainer.planner.sizes import sizes_of
 
 
-def _planned(work: WorkDir, node: Node) -> LongRows:
+def _planned(work: WorkDir, world: World, node: Node) -> LongRows:
     spec = work.job.spec
+    if spec.parallel.strategy == "fsdp":  # The mesh is chosen already.
+        spec = with_hybrid_shard(spec, world.dims.dp_replicate > 1)
     try:
         # The loaded model is sharded or quantized, and so no longer has its sizes.
         model = TrainModel(trainable_meta_model(work.staged.model_dir, spec), spec, work.staged.prefix_width)
@@ -34,7 +37,7 @@ def _agree(work: WorkDir, world: World) -> LongRows:
     processes = int(os.environ["LOCAL_WORLD_SIZE"])
     capacity = min(world.all_gather(gpu_capacity()))
     node = Node("cuda", processes, work.staged.memory, capacity, gpus.has_bfloat16(world.device))
-    return world.all_gather(_planned(work, node) if world.rank == 0 else NEITHER)[0]
+    return world.all_gather(_planned(work, world, node) if world.rank == 0 else NEITHER)[0]
 
 
 def patch_for_long_rows(work: WorkDir, world: World, train_model: TrainModel, longest: int) -> None:

@@ -1,8 +1,11 @@
 """The training loop: steps, evaluations, checkpoints, and stopping."""
 
+import gc
 import math
 import time
 from collections.abc import Callable
+
+import torch
 
 from tunelet_api.early_stopping import Patience
 from tunelet_api.reasons import JobError, Reason
@@ -19,8 +22,10 @@ from tunelet_pod.workdir import WorkDir, write
 from tunelet_trainer.checkpointer import Checkpointer
 from tunelet_trainer.evaluation import evaluate
 from tunelet_trainer.metrics import Recorder
+from tunelet_trainer.micro_batch_size import ExampleTooLongError
 from tunelet_trainer.objectives.base import evaluation_name
 from tunelet_trainer.parallel import nccl
+from tunelet_trainer.parallel.out_of_memory import AllRanksOutOfMemoryError
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.schedule import checkpoint_due, learning_rate
 from tunelet_trainer.scoring import Scorer
@@ -53,6 +58,22 @@ def _open_reference(work: WorkDir, train: Examples, validation: Examples | None)
     return reference
 
 
+def _load_train_step(work: WorkDir, world: World, longest: Example) -> TrainStep:
+    """Loads the model. If the planner has chosen HSDP and the trial steps do not fit, loads it again without."""
+    parallel = work.job.spec.parallel
+    try:
+        return TrainStep(work, world, longest)
+    except (AllRanksOutOfMemoryError, ExampleTooLongError):
+        chose_hybrid = parallel.strategy == "fsdp" and parallel.hybrid_shard is None and world.dims.dp_replicate > 1
+        if not chose_hybrid:
+            raise
+    if world.rank == 0:
+        log.warning("The job does not fit when sharded within a node. parallel.hybridShard: false skips that trial")
+    gc.collect()
+    torch.cuda.empty_cache()
+    return TrainStep(work, world, longest, may_replicate=False)
+
+
 class Trainer:
     """Runs a job's steps on one rank."""
 
@@ -66,7 +87,7 @@ class Trainer:
         self._examples = self._reference.train if self._reference else train
         self._validation = self._reference.validation if self._reference else validation
         self._steps_per_epoch = steps_per_epoch(len(train), self._spec.training)
-        self.train_step = TrainStep(work, world, _longest_sample(train, self._total_steps, self._spec))
+        self.train_step = _load_train_step(work, world, _longest_sample(train, self._total_steps, self._spec))
         self._transport = nccl.transport() if world.size > 1 else None
         self._saved_at = time.monotonic()
         self._recorder: Recorder | None = None

@@ -27,6 +27,10 @@ T = TypeVar("T")
 _FEW_TOKENS = 8
 
 
+class ExampleTooLongError(JobError):
+    """Raised on every rank, when one example does not fit in a GPU's memory."""
+
+
 class MicroBatcher:
     """Splits a global batch into this rank's micro-batches, for gradient accumulation."""
 
@@ -147,10 +151,10 @@ class MicroBatcher:
         message = f"One example of {tokens:,} tokens does not fit in the GPU's {gibibytes(capacity)}"
         fitting = self._longest_that_fits(tokens)
         if not fitting:
-            return JobError(Reason.GPU_OUT_OF_MEMORY, f"{message}, nor does a short one")
+            return ExampleTooLongError(Reason.GPU_OUT_OF_MEMORY, f"{message}, nor does a short one")
         message += f". With data.maxLength: {fitting // self._answers} it does"
         if not self._train_model.spec.training.gradient_checkpointing:
             message += ", and training.gradientCheckpointing frees memory for longer ones"
         elif self._kernels.varlen_attention:
             message += ", and a higher parallel.contextParallel shares a longer one among more GPUs"
-        return JobError(Reason.GPU_OUT_OF_MEMORY, message)
+        return ExampleTooLongError(Reason.GPU_OUT_OF_MEMORY, message)

@@ -56,16 +56,16 @@ class Scored:
 
 
 class TrainStep:
-    def __init__(self, work: WorkDir, world: World, longest: Example) -> None:
+    def __init__(self, work: WorkDir, world: World, longest: Example, may_replicate: bool = True) -> None:
         """Loads the model as it is at step 0, and chooses the kernels and the micro-batch size.
 
-        `longest` has the most tokens that the job will need in one micro-batch.
+        `longest` has the most tokens that the job will need in one micro-batch. `may_replicate` is `parallelize`'s.
         """
         self._world = world
         self._seed = work.job.spec.training.seed
         self.objective = objective_for(work.job.spec)
         mount_from_sidecar(work)
-        self.train_model, self.strategy = parallelize(work, world)
+        self.train_model, self.strategy = parallelize(work, world, may_replicate)
         self.recovery = Recovery(world, self.strategy)
         self.models_attention = attention_implementation(self.train_model.model)
         """The attention implementation that the model had before any kernel replaced it."""
@@ -135,26 +135,26 @@ class TrainStep:
             sums = scores.log_probs.sum().expand(1 + len(names))
         return Scored(examples, sums, scores.is_top1)
 
-    def forward_backward(self, micro_batch_sums: Iterable[Tensor], normalizer: float) -> Tensor:
+    def forward_backward(self, micro_batch_sums: Iterable[Tensor], count: int, normalizer: float) -> Tensor:
         """Accumulates the gradients, and returns this rank's share of the loss and the metrics, [1 + metrics].
 
-        Taking the next item of `micro_batch_sums` runs that micro-batch's forward pass.
+        Taking the next of the `count` items of `micro_batch_sums` runs that micro-batch's forward pass.
         """
         total = torch.zeros((), device=self._world.device)
         with keeping_casts(self.train_model.model):
-            for sums in micro_batch_sums:
+            for number, sums in enumerate(micro_batch_sums, 1):
                 normalized = sums / normalizer
-                self.strategy.backward(normalized[0])
+                self.strategy.backward(normalized[0], is_last=number == count)
                 total = total + normalized.detach()
         return total
 
     def _step(
-        self, forward: Callable[[], Iterable[Tensor]], normalizer: float, learning_rate: float, seed: int
+        self, forward: Callable[[], Iterable[Tensor]], count: int, normalizer: float, learning_rate: float, seed: int
     ) -> tuple[list[float], float]:
-        """Returns the global loss and metrics, and the gradient norm. It starts over if float16 overflows."""
+        """Returns the global loss and metrics, and the gradient norm. It starts over if the strategy asks."""
         while True:
             torch.manual_seed(seed)  # Dropout repeats itself after a resume.
-            total = self.recovery.run(lambda: self.forward_backward(forward(), normalizer))
+            total = self.recovery.run(lambda: self.forward_backward(forward(), count, normalizer))
             grad_norm = self.strategy.step(learning_rate)
             if grad_norm is not None:
                 # The ranks that share a micro-batch each have its whole loss.
@@ -167,7 +167,7 @@ class TrainStep:
             log_probs = scores().log_probs
             yield -log_probs.sum()[None] / max(len(log_probs), 1)
 
-        self._step(forward, normalizer=1, learning_rate=0, seed=0)
+        self._step(forward, count=1, normalizer=1, learning_rate=0, seed=0)
 
     def _try_plain_head(self, batch: MicroBatch) -> None:
         self._dry_step(partial(self._forward, None, batch))
@@ -188,7 +188,7 @@ class TrainStep:
             def forward() -> Iterable[Tensor]:
                 return (self._score(micro_batch).sums for micro_batch in micro_batches)
 
-            return self._step(forward, normalizer, learning_rate, seed)
+            return self._step(forward, len(micro_batches), normalizer, learning_rate, seed)
 
         (loss, *metrics), grad_norm = self.batcher.run(samples, step_on)
         means = dict(zip(self.objective.metric_names, metrics, strict=True))

@@ -52,6 +52,9 @@ class Parallel(Section):
     starts up to one for each core."""
     strategy: Literal["ddp", "deepspeed", "fsdp"] = "ddp"
     """With `ddp` each rank has the whole model; `fsdp` (FSDP2) shards it across the ranks; `deepspeed` is ZeRO."""
+    hybrid_shard: bool | None = None
+    """Under `fsdp`, shard the model within each node and replicate it across the nodes (HSDP), instead of sharding it
+    across all ranks. Default: yes, if by estimate that leaves a third of the memory free."""
     deepspeed: DeepSpeed | None = None
     """Settings of `strategy: deepspeed`."""
     expert_parallel: Count = 1
@@ -68,6 +71,11 @@ class Parallel(Section):
             "!has(self.deepspeed) || self.strategy == 'deepspeed'",
             lambda parallel: parallel.deepspeed is None or parallel.strategy == "deepspeed",
             "deepspeed needs strategy: deepspeed",
+        ),
+        Rule(
+            "!has(self.hybridShard) || self.strategy == 'fsdp'",
+            lambda parallel: parallel.hybrid_shard is None or parallel.strategy == "fsdp",
+            "hybridShard needs strategy: fsdp",
         ),
         _divides_ranks("expertParallel", lambda parallel: parallel.expert_parallel),
         _divides_ranks("contextParallel", lambda parallel: parallel.context_parallel),

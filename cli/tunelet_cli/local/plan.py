@@ -141,6 +141,8 @@ def _lines(plan: Plan, examples: Examples, counts: DataCounts, footprint: Footpr
     if spec.objective_type != "sft":
         yield f"Objective   {_describe_objective(spec, examples, steps)}"
     yield f"Layout      {spec.parallel.name}, {spec.parallel.nodes} x {plan.node.processes} processes, on the {device}"
+    if plan.sharding:
+        yield f"Sharding    {plan.sharding.describe()}"
     yield f"Checkpoint  {gibibytes(footprint.checkpoint)}"
     yield from _transfer_lines(footprint)
     yield from _disk_lines(footprint)

@@ -56,6 +56,23 @@ def test_the_steps_and_tokens_of_a_mix_count_its_repeats(plan, tiny_model, tmp_p
     assert re.search(r"tickets +4 +3 +12 +35\.3%", text)
 
 
+@pytest.mark.parametrize(
+    ("gpu_memory", "method", "settings", "expected"),
+    [
+        ("80Gi", "lora", {}, "within each of 4 nodes (HSDP); gradients are reduced once"),
+        ("80Gi", "lora", {"hybridShard": False}, "across all 32 ranks; gradients are reduced once"),
+        (None, "lora", {}, "across all 32 ranks; gradients are reduce-scattered after each"),
+        ("141Gi", "full", {}, "within each of 4 nodes (HSDP); gradients are reduce-scattered after each"),
+        ("48Gi", "full", {}, "across all 32 ranks; gradients are reduce-scattered after each"),
+    ],
+)
+def test_fsdp_communicates_less_only_with_memory_to_spare(plan, large, gpu_memory, method, settings, expected):
+    parallel = {"nodes": 4, "strategy": "fsdp"} | settings
+    code, text = plan(large, gpu_memory, method=method, parallel=parallel, resources={"limits": {"nvidia.com/gpu": 8}})
+    assert code == 0, text
+    assert f"Sharding    {expected}" in text
+
+
 def test_an_example_of_many_sequences_needs_the_memory_of_its_longest(plan, large, tmp_path):
     def planned(turns, **settings):
         file = mixes.write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}])

@@ -7,13 +7,15 @@ A trainable parameter's gradient is reduced in one of three ways:
 - sharded by FSDP: FSDP sums them itself.
 
 The first two each have one flat gradient buffer. torch's DistributedDataParallel would average instead of sum,
-broadcast the frozen weights, and stall on a parameter that one rank's tokens did not reach.
+broadcast the frozen weights, and stall on a parameter that one rank's tokens did not reach. An adapter's buffer is
+summed after the last backward pass, and a whole model's during it, by `GradientBuckets`.
 """
 
 import math
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -22,6 +24,7 @@ from tunelet_model.checkpoint.reader import MOMENTS, PARAMETERS, key
 from tunelet_model.compat.torch import set_grad_scale
 from tunelet_model.loader import LayerwiseLoader
 from tunelet_model.train_model import TrainModel
+from tunelet_trainer.parallel.gradient_buckets import GradientBuckets
 from tunelet_trainer.parallel.strategy import Strategy, T, adamw, init_moments
 from tunelet_trainer.parallel.world import World
 
@@ -79,6 +82,12 @@ class DataParallel:
                 replicated.append(parameter)
         self._replicated_grads = _flat_grad_buffer(replicated, world.device)
         self._expert_grads = _flat_grad_buffer(experts, world.device)
+        self._buckets = None
+        if train_model.spec.method == "full" and replicated and world.size > 1:
+            self._buckets = GradientBuckets(train_model, world)
+            self._buckets.add(replicated, self._replicated_grads, None)
+            if experts and world.dims.ep_replicate > 1:
+                self._buckets.add(experts, self._expert_grads, self._same_experts())
         # The optimizer gets plain tensors that share the parameters' memory.
         self._local_weights = {name: _local(parameter) for name, parameter in self._parameters.items()}
         self._optimizer = adamw(self._local_weights, train_model)
@@ -93,13 +102,18 @@ class DataParallel:
         output: T = self._train_model(compute)
         return output
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        if self._buckets:
+            self._buckets.before_backward(is_last)
         (loss * self._loss_scale).backward()
 
     def step(self, learning_rate: float) -> float | None:
         for name, parameter in self._parameters.items():
             self._local_weights[name].grad = None if parameter.grad is None else _local(parameter.grad)
-        self._all_reduce_gradients()
+        is_complete = self._all_reduce_gradients()
+        if not is_complete:
+            self._zero_gradients()
+            return None
         grad_norm = self._global_grad_norm() / self._loss_scale
         self._update(grad_norm, learning_rate)
         self._zero_gradients()
@@ -121,25 +135,36 @@ class DataParallel:
             self._local_weights[name].grad = None
 
     def discard_gradients(self) -> None:
+        if self._buckets:
+            self._buckets.wait()
         self._zero_gradients()
 
-    def _all_reduce_gradients(self) -> None:
+    def _same_experts(self) -> dist.ProcessGroup:
+        assert self._world.expert_mesh is not None
+        return self._world.expert_mesh.get_group("ep_replicate")
+
+    def _all_reduce_gradients(self) -> bool:
+        """Returns whether the sums have every gradient."""
+        if self._buckets:
+            return self._buckets.finish()
         world = self._world
         if len(self._replicated_grads):
             world.all_reduce_sum(self._replicated_grads)
         if len(self._expert_grads):
-            assert world.expert_mesh is not None
-            world.all_reduce_sum(self._expert_grads, world.expert_mesh.get_group("ep_replicate"))
+            world.all_reduce_sum(self._expert_grads, self._same_experts())
+        return True
 
     def _global_grad_norm(self) -> Tensor:
         """Returns the norm of the reduced gradient, in which each value counts once however many ranks hold it."""
         squared = _squared_norm(self._replicated_grads)
         if self._fsdp_parameters or len(self._expert_grads):
-            sharded = _squared_norm(self._expert_grads) / self._world.dims.ep_replicate
+            of_experts = _squared_norm(self._expert_grads)
+            of_fsdp = torch.zeros_like(of_experts)
             for name in self._fsdp_parameters:
                 grad = self._local_weights[name].grad
                 if grad is not None:
-                    sharded = sharded + _squared_norm(grad)
+                    of_fsdp = of_fsdp + _squared_norm(grad)
+            sharded = of_experts / self._world.dims.ep_replicate + of_fsdp / self._world.dims.dp_replicate
             squared = squared + self._world.all_reduce_sum(sharded)
         return squared.sqrt()
 
@@ -158,7 +183,8 @@ class DataParallel:
         trainable = self._train_model.trainable[name]
         first = 0
         if name in self._fsdp_parameters:
-            first = self._world.dp_rank * math.ceil(trainable.shape[0] / self._world.dims.dp_shard)
+            shards = self._world.dims.dp_shard
+            first = self._world.dp_rank % shards * math.ceil(trainable.shape[0] / shards)
         elif trainable.experts:
             first = trainable.experts.start
         return first * math.prod(trainable.shape[1:])

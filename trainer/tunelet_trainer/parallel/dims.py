@@ -11,7 +11,7 @@ class ParallelDims:
     """The sizes of the device mesh's dimensions, named as in torchtitan. `World` builds the mesh from them."""
 
     dp_replicate: int
-    """Data-parallel ranks that each hold all parameters and optimizer state, as under DDP."""
+    """Data-parallel ranks that hold the same parameters and optimizer state: all under DDP, one a node under HSDP."""
     dp_shard: int
     """Data-parallel ranks that shard the optimizer state and, under FSDP and ZeRO-3, the parameters."""
     ep: int = 1
@@ -22,6 +22,8 @@ class ParallelDims:
     @classmethod
     def of(cls, parallel: Parallel, world_size: int) -> Self:
         shards = 1 if parallel.strategy == "ddp" else world_size
+        if parallel.hybrid_shard:
+            shards //= parallel.nodes
         return cls(world_size // shards, shards, ep=parallel.expert_parallel, cp=parallel.context_parallel)
 
     @property
@@ -38,3 +40,23 @@ class ParallelDims:
     def ep_replicate(self) -> int:
         """The number of ranks that hold the same experts under expert parallelism."""
         return self.dp // self.ep
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How FSDP lays out the model, as the planner has chosen."""
+
+    replicas: int
+    """The number of nodes if each has the whole model (HSDP), else 1."""
+    shards: int
+    reduces_once: bool
+    """Each rank accumulates unsharded gradients, so that only a step's last micro-batch reduce-scatters them."""
+
+    def describe(self) -> str:
+        """Says so for the log and for `tunelet plan`."""
+        mesh = f"across all {self.shards} ranks"
+        if self.replicas > 1:
+            mesh = f"within each of {self.replicas} nodes (HSDP)"
+        if self.reduces_once:
+            return f"{mesh}; gradients are reduced once in a step"
+        return f"{mesh}; gradients are reduce-scattered after each micro-batch"

@@ -7,7 +7,9 @@ the same collectives. The question goes over gloo, so a GPU that has work in its
 """
 
 import gc
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -34,7 +36,9 @@ class Recovery:
         self._in_pass = False
         self._has_failed = False
         if world.device.type == "cuda" and world.size > 1:
-            self._interception = intercept_collectives(self._guard_collective)  # It lasts while it is referenced.
+            # The dispatcher must not keep this object alive, and with it the model.
+            guard = partial(Recovery._guard_collective, weakref.proxy(self))
+            self._interception = intercept_collectives(guard)  # It lasts while it is referenced.
 
     def _guard_collective(self, issue: Callable[[], object], is_cuda: bool) -> object:
         if self._in_pass and is_cuda:

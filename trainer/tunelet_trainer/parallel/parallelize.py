@@ -1,6 +1,5 @@
 """Loads a job's model under the strategy that the job names."""
 
-from collections.abc import Callable
 from functools import partial
 
 from safetensors.torch import load_file
@@ -8,6 +7,7 @@ from safetensors.torch import load_file
 from tunelet_model.base import load_base
 from tunelet_model.loader import LayerwiseLoader
 from tunelet_model.train_model import TrainModel
+from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.parallel.data_parallel import ddp
 from tunelet_trainer.parallel.expert_parallel import all_to_all
@@ -15,12 +15,15 @@ from tunelet_trainer.parallel.fsdp import fsdp
 from tunelet_trainer.parallel.strategy import Strategy
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.parallel.zero import Zero
+from tunelet_trainer.planner.gang import agree_on_sharding
+from tunelet_trainer.planner.sharding import with_hybrid_shard
 
-_STRATEGIES: dict[str, Callable[[LayerwiseLoader, World], Strategy]] = {"ddp": ddp, "deepspeed": Zero, "fsdp": fsdp}
 
+def parallelize(work: WorkDir, world: World, may_replicate: bool = True) -> tuple[TrainModel, Strategy]:
+    """Builds the model on the meta device, then loads and shards it one layer at a time.
 
-def parallelize(work: WorkDir, world: World) -> tuple[TrainModel, Strategy]:
-    """Builds the model on the meta device, then loads and shards it one layer at a time."""
+    Without `may_replicate`, FSDP shards it across all ranks, whatever the planner would choose.
+    """
     spec = work.job.spec
     model, weights = load_base(work.staged.model_dir, spec, world.device, world.readers(world.dp_mesh.get_group()))
     dispatch = None
@@ -31,4 +34,12 @@ def parallelize(work: WorkDir, world: World) -> tuple[TrainModel, Strategy]:
     train_model = TrainModel(model, spec, work.staged.prefix_width, world.device, world.dp_rank, dispatch)
     initial_weights = load_file(work.initial_weights) if work.has_initial_weights() else {}
     loader = LayerwiseLoader(train_model, weights, initial_weights, world.readers(same_experts))
-    return train_model, _STRATEGIES[spec.parallel.strategy](loader, world)
+    if spec.parallel.strategy == "ddp":
+        return train_model, ddp(loader, world)
+    if spec.parallel.strategy == "deepspeed":
+        return train_model, Zero(loader, world)
+    planned_spec = spec if may_replicate else with_hybrid_shard(spec, False)
+    sharding = agree_on_sharding(work, planned_spec, train_model, world)
+    if world.rank == 0:
+        log.info("FSDP shards the model %s", sharding.describe())
+    return train_model, fsdp(loader, world, sharding)

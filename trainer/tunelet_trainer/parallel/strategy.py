@@ -18,8 +18,11 @@ class Strategy(Protocol):
     def forward(self, compute: Callable[[], T]) -> T:
         """Runs `compute` as the forward pass of the `TrainModel`, with its sharded weights gathered as needed."""
 
-    def backward(self, loss: Tensor) -> None:
-        """Accumulates one micro-batch's gradient. `loss` is already divided by the global batch's normalizer."""
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Accumulates one micro-batch's gradient. `loss` is already divided by the global batch's normalizer.
+
+        `is_last` says that `step` comes next, so that the gradients may be summed over the ranks during this pass.
+        """
 
     def discard_gradients(self) -> None:
         """Forgets all passes since the last step. The last may have raised, at a different point on each rank."""
@@ -27,7 +30,7 @@ class Strategy(Protocol):
     def step(self, learning_rate: float) -> float | None:
         """Sums the gradients over all ranks, clips them and updates the weights. Returns the norm before clipping.
 
-        None means that float16 overflowed: nothing was updated, and the step must be repeated.
+        None means that nothing was updated and the step must be repeated, as when float16 has overflowed.
         """
 
     def state(self) -> dict[str, FlatShard]:

@@ -1,6 +1,7 @@
 """`World`: this rank's device, its process groups and device meshes, and the small collectives of the training loop."""
 
 import os
+from dataclasses import replace
 from datetime import timedelta
 from typing import TypeVar
 
@@ -40,9 +41,9 @@ class World:
         self.dims = ParallelDims.of(parallel, self.size)
         assert dist.group.WORLD
         self.dp_mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type, mesh_dim_names=("dp",))
-        """The data-parallel ranks. FSDP shards over them."""
+        """The data-parallel ranks."""
         self.dp_rank = self.dp_mesh.get_local_rank()
-        self.expert_mesh = self._expert_mesh() if self.dims.ep > 1 else None
+        self.expert_mesh = self._mesh_2d(self.dims.ep, ("ep_replicate", "ep")) if self.dims.ep > 1 else None
         """The same ranks as [ep_replicate, ep]. The ranks along `ep` hold each expert once."""
         self.batch_rank, self.cp_rank = divmod(self.rank, self.dims.cp)
         self.cp_group: dist.ProcessGroup | None = None
@@ -50,13 +51,17 @@ class World:
         if self.dims.cp > 1:
             self.cp_group, _ = dist.new_subgroups(self.dims.cp, timeout=self._timeout)
 
-    def _expert_mesh(self) -> DeviceMesh:
-        """Builds the groups itself, since those of `init_device_mesh` would have torch's default timeout."""
-        ranks = self.dp_mesh.mesh.view(self.dims.ep_replicate, self.dims.ep)
-        ep_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), self._timeout)
+    def _mesh_2d(self, shards: int, names: tuple[str, str]) -> DeviceMesh:
+        """Returns the ranks as [replicas, shards]. The groups of `init_device_mesh` would have torch's timeout."""
+        ranks = self.dp_mesh.mesh.view(-1, shards)
+        shard_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), self._timeout)
         replica_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), self._timeout)
-        groups = [replica_group, ep_group]
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("ep_replicate", "ep"))
+        return DeviceMesh.from_group([replica_group, shard_group], self.device.type, ranks, mesh_dim_names=names)
+
+    def shard_over(self, shards: int) -> DeviceMesh:
+        """Returns FSDP's mesh, in which each `shards` consecutive ranks hold the model once, and updates `dims`."""
+        self.dims = replace(self.dims, dp_replicate=self.size // shards, dp_shard=shards)
+        return self.dp_mesh if shards == self.size else self._mesh_2d(shards, ("dp_replicate", "dp_shard"))
 
     def readers(self, group: dist.ProcessGroup | None) -> Readers:
         """Returns the ranks of `group` as readers of a model or a checkpoint. A pod's ranks share its requests."""

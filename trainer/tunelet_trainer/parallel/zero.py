@@ -116,7 +116,7 @@ class Zero:
         output: T = self._engine(compute)
         return output
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         self._engine.backward(loss * self._world.dims.dp)  # DeepSpeed averages over the ranks.
 
     def discard_gradients(self) -> None:

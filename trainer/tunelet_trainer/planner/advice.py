@@ -22,7 +22,7 @@ def _remedy(work: WorkDir) -> str | None:
     sizes = sizes_of(TrainModel(trainable_meta_model(staged.model_dir, spec), spec, staged.prefix_width))
     examples = open_examples(work)[0]
 
-    def plan(gpu_memory: int) -> Plan:
+    def plan(gpu_memory: int | None) -> Plan:
         processes = int(os.environ["LOCAL_WORLD_SIZE"])
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         node = Node("cuda", processes, staged.memory, gpu_memory, has_bfloat16, work.placement.shared_host)
@@ -30,7 +30,7 @@ def _remedy(work: WorkDir) -> str | None:
 
     # If the estimate says that the job fits as it is, the estimate is too low, and a remedy must get below it.
     capacity = gpu_capacity()
-    estimated = plan(capacity).need.peak
+    estimated = plan(None).need.peak  # Without the memory that FSDP takes only where there is some to spare.
     remedy = plan(min(capacity, estimated)).remedy()
     return format_changes(remedy[0]) if remedy else None
 

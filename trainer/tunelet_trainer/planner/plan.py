@@ -17,6 +17,7 @@ from tunelet_pod.space import gibibytes
 from tunelet_trainer.memory_usage import USABLE
 from tunelet_trainer.planner.estimate import Estimate, Step, estimate
 from tunelet_trainer.planner.long_rows import NEITHER, LongRows, choose_long_rows
+from tunelet_trainer.planner.sharding import choose_sharding
 from tunelet_trainer.planner.sizes import Sizes
 
 _SAMPLED_EXAMPLES = 4096
@@ -96,7 +97,8 @@ class Plan:
             for sequence in sequences:
                 common = common[: common_length(common, sequence.ids[:-2])]
         self._shared = len(common)
-        self.need = self._need(spec)
+        usable = node.usable_memory
+        self.sharding, self.need = choose_sharding(spec, sizes, node.device, node.processes, usable, self._need)
 
     def _long_rows(self, spec: Spec, world_size: int) -> LongRows:
         node = self.node
@@ -135,6 +137,7 @@ class Plan:
         processes = self.node.processes
         world_size = nodes * processes
         fsdp = {"parallel.deepspeed": None, "parallel.expertsOnCpu": None, "parallel.strategy": "fsdp"}
+        fsdp["parallel.hybridShard"] = None
         yield {}
         if world_size > 1:
             yield fsdp
