@@ -21,10 +21,10 @@ def count_syncs(folder, trainer):
 
     forward_backward = trainer.train_step.forward_backward
 
-    def counted(passes, normalizer):
+    def counted(passes, *arguments):
         micro_batches = []
         before = host.syncs.total()
-        total = forward_backward((micro_batches.append(None) or sums for sums in passes), normalizer)
+        total = forward_backward((micro_batches.append(None) or sums for sums in passes), *arguments)
         counts = {"micro_batches": len(micro_batches), "syncs": host.syncs.total() - before}
         (folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(counts))
         return total
