@@ -1,10 +1,13 @@
 """Launches, host syncs and memory traffic of one decoder layer, forward and backward, on the simulated GPU.
 
-    python -m benchmarks.counts [CASE ...] [--capability 90] [--details]
+    python -m benchmarks.counts [CASE ...] [--capability 90] [--experts 128] [--details]
 
 The models are an eighth as wide as the real ones, with LoRA of an eighth of rank 16. Their bytes are multiplied by 8.
 A layer's count is the difference between two depths. Its bytes per token are the difference between two lengths too, so
 weights are left out. So are attention and the large matmuls, which arithmetic bounds, but not LoRA's matmuls.
+
+On sm_80 and sm_89 the experts' matmuls are interpreted, which takes many minutes for 128 experts. Fewer experts change
+only the router's bytes.
 """
 
 import argparse
@@ -29,7 +32,6 @@ MODELS = {
     "qwen3_moe": {
         "hidden_size": 256,
         "moe_intermediate_size": 96,
-        "num_experts": 128,
         "num_experts_per_tok": 8,
         "head_dim": 64,
         "num_attention_heads": 8,
@@ -42,6 +44,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "moe": ("qwen3_moe", {}),
     "moe-expert-lora": ("qwen3_moe", {"lora": {"experts": True}}),
 }
+EXPERTS = 128
 EXAMPLES = 4
 SHORT = 19
 LONG = 35
@@ -77,7 +80,7 @@ class Counts:
         return result
 
 
-def count_passes(case: str, layers: int) -> list[Counts]:
+def count_passes(case: str, layers: int, experts: int) -> list[Counts]:
     """Returns the counts of a step's three micro-batches. The examples of each share their first token."""
     import torch
 
@@ -89,6 +92,8 @@ def count_passes(case: str, layers: int) -> list[Counts]:
     family, sections = CASES[case]
     sections = sections | {"lora": {"rank": 16 // SCALE} | sections.get("lora", {})}
     settings = MODELS[family] | {"num_key_value_heads": 1, "num_hidden_layers": layers, "initializer_range": 0.02}
+    if "num_experts_per_tok" in settings:
+        settings["num_experts"] = experts
     with tempfile.TemporaryDirectory() as folder:
         tiny.model(family, **settings).save_pretrained(folder)  # type: ignore[no-untyped-call]
         train_model = kit.load_train_model(Path(folder), torch.device("cuda", 0), **sections)
@@ -113,13 +118,13 @@ def count_passes(case: str, layers: int) -> list[Counts]:
         return [count(length) for length in (SHORT, SHORT, LONG)]
 
 
-def count_layer(case: str) -> tuple[Counts, Counts]:
+def count_layer(case: str, experts: int = EXPERTS) -> tuple[Counts, Counts]:
     """Returns a layer's counts in a step's first micro-batch, which casts, and in a later one, which accumulates.
 
     The traffic of the later one is in bytes per token, at the real model's width.
     """
-    shallow = count_passes(case, 1)
-    deep = count_passes(case, 2)
+    shallow = count_passes(case, 1, experts)
+    deep = count_passes(case, 2, experts)
     first, short, long = (two - one for one, two in zip(shallow, deep, strict=True))
     tokens = EXAMPLES * (LONG - SHORT)
     traffic = Counter({name: SCALE * size // tokens for name, size in (long - short).traffic.items()})
@@ -130,11 +135,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
     parser.add_argument("--capability", nargs="+", default=["90"])
+    parser.add_argument("--experts", type=int, default=EXPERTS, help=f"in an MoE layer; more than {NARROW}")
     parser.add_argument("--details", action="store_true", help="also print the counts by operator")
     parser.add_argument("--without-triton", action="store_true", help="as if Triton and Liger were not installed")
     arguments = parser.parse_args()
     if not set(arguments.cases) <= set(CASES):
         parser.error(f"the cases are {', '.join(CASES)}")
+    if arguments.experts <= NARROW:
+        parser.error(f"with {NARROW} experts or fewer, the router's matmul would be counted as LoRA's")
     if not gpus.IS_SIMULATED:
         parser.error("this needs the CPU build of torch")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -148,7 +156,7 @@ def main() -> None:
     for case in arguments.cases or CASES:
         for capability in arguments.capability:
             os.environ["SIMULATED_CAPABILITY"] = capability
-            first, counts = count_layer(case)
+            first, counts = count_layer(case, arguments.experts)
             totals = f"{counts.launches.total()} | {counts.syncs.total()} | {counts.traffic.total() / 1e6:.2f}"
             print(f"| {case} | sm_{capability} | {first.launches.total()} | {totals} |", flush=True)
             if arguments.details:
