@@ -35,6 +35,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
     },
     "Llama 3.3 70B": {
         "model_type": "llama",
@@ -68,6 +69,12 @@ MEMORY_MODELS = ("Llama 3.1 8B", "Llama 3.3 70B", "Qwen3-30B-A3B")
 METHODS = ("LoRA", "QLoRA", "full")
 COLUMNS = ("model", "method", "trained parameters", "GPUs", "`strategy`", "memory per GPU", "weights", "checkpoint")
 
+LONG_MODEL = "Llama 3.1 8B"
+LONG_ROW = 131072
+# The method and the number of GPUs.
+LONG_JOBS = (("LoRA", 1), ("LoRA", 2), ("LoRA", 4), ("LoRA", 8), ("full", 2), ("full", 4), ("full", 8))
+LONG_COLUMNS = ("method", "GPUs", "memory per GPU", "activations", "host memory per GPU", "with")
+
 EXPERT_PARALLEL = 32
 # The model, the method and the number of pods.
 LARGE_JOBS = (
@@ -82,18 +89,18 @@ TRANSFER_COLUMNS = (
 )
 
 
-def write_inputs(folder: Path, model: str) -> None:
-    """Writes the model's configuration, a stand-in tokenizer and one global batch of full-length rows."""
+def write_inputs(folder: Path, model: str, length: int = SEQUENCE_LENGTH, count: int = GLOBAL_BATCH_SIZE) -> None:
+    """Writes the model's configuration, a stand-in tokenizer and `count` rows of `length` tokens."""
     AutoConfig.for_model(**MODELS[model]).save_pretrained(folder / "model")
 
-    words = [f"word{number}" for number in range(GLOBAL_BATCH_SIZE)]
+    words = [f"word{number}" for number in range(count)]
     vocabulary = {token: index for index, token in enumerate(["<eos>", *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=words[0]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>").save_pretrained(folder / "model")
 
     # Each row repeats a different word, so that no two share a prefix. The end token brings it to full length.
-    rows = [{"text": " ".join([word] * (SEQUENCE_LENGTH - 1))} for word in words]
+    rows = [{"text": " ".join([word] * (length - 1))} for word in words]
     (folder / "train.json").write_text(json.dumps(rows))
 
 
@@ -166,6 +173,30 @@ def table_row(model: str, method: str) -> str:
     raise ValueError(f"{model} with {method} does not fit on {GPU_COUNTS[-1]} GPUs")
 
 
+def long_row(method: str, gpus: int) -> str:
+    """Returns the row of a job whose GPUs all share one very long row at a time."""
+    job = job_manifest(method, gpus)
+    spec = job["spec"]
+    spec["data"]["maxLength"] = LONG_ROW
+    spec["training"]["globalBatchSize"] = 2
+    spec["parallel"] |= {"processesPerNode": gpus, "contextParallel": gpus}
+    with tempfile.TemporaryDirectory() as directory:
+        write_inputs(Path(directory), LONG_MODEL, LONG_ROW, count=2)
+        output = plan(Path(directory), job)
+    if output is None:
+        return _markdown_row(method, str(gpus), "does not fit", "", "", "")
+    host = re.search(r"^Host memory +([\d,.]+ GiB)", output, re.MULTILINE)
+    means = re.search(r"^Long rows +(.+)", output, re.MULTILINE)
+    return _markdown_row(
+        method,
+        str(gpus),
+        _figure(r"^Memory +([\d,.]+ GiB)", output),
+        _figure(r"([\d,.]+ GiB) +activations", output),
+        host[1] if host else "",
+        means[1] if means else "",
+    )
+
+
 def transfer_row(model: str, method: str, pods: int) -> str:
     """Returns the row of a job's disk, restart and eviction."""
     gpus = pods * GPUS_PER_NODE
@@ -200,6 +231,7 @@ def main() -> None:
     """Replaces the tables in the page, and keeps the text around them."""
     tables = [
         _table(COLUMNS, [table_row(model, method) for model in MEMORY_MODELS for method in METHODS]),
+        _table(LONG_COLUMNS, [long_row(*job) for job in LONG_JOBS]),
         _table(TRANSFER_COLUMNS, [transfer_row(*job) for job in LARGE_JOBS]),
     ]
     page, *rests = PAGE.read_text(encoding="utf-8").split(TABLE_START)

@@ -20,6 +20,22 @@ threads = [threading.Thread(target=lambda: (bytearray(4096), barrier.wait())) fo
 [thread.join() for thread in threads]
 ctypes.CDLL(None).malloc_stats()
 """
+FREED = """
+import psutil
+from tunelet_pod.malloc import unmap_freed_buffers
+unmap_freed_buffers(2**20)
+bytearray(2**24)  # Freeing it would raise the threshold.
+before = psutil.Process().memory_info().rss
+pairs = [(bytearray(b"x") * 2**22, bytearray(b"x") * 2**19) for _ in range(16)]
+pairs = [small for _, small in pairs]
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+def test_a_freed_buffer_leaves_the_process_though_later_allocations_stay():
+    need(hasattr(ctypes.CDLL(None), "malloc_stats"), "glibc")
+    kept = int(subprocess.check_output([sys.executable, "-c", FREED]))
+    assert kept < 16 * 2**20  # The small ones take 8 MiB, and the freed ones took 64.
 
 
 def test_many_threads_share_a_few_arenas():

@@ -54,7 +54,7 @@ def set_up_libraries(bitsandbytes: bool) -> None:
 
 
 def use_huge_pages() -> None:
-    """Has torch allocate large tensors in huge pages. A conversion otherwise spends most of its time on page faults."""
+    """Has torch allocate large tensors in huge pages. Page faults otherwise take longer than filling them."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 

@@ -7,7 +7,8 @@ from importlib import import_module
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_pod import heartbeat
-from tunelet_pod.environment import set_up_libraries
+from tunelet_pod.environment import set_up_libraries, use_huge_pages
+from tunelet_pod.malloc import unmap_freed_buffers
 from tunelet_pod.process import deferring_gc, failure_of, needs_bitsandbytes, start_logging
 from tunelet_pod.signals import on_stop
 from tunelet_pod.workdir import WorkDir
@@ -16,6 +17,10 @@ from tunelet_trainer.parallel import nccl
 
 
 def _train(work: WorkDir, waiting: Waiting | None) -> None:
+    # These strategies allocate and free a buffer for every layer's weights or gradients, in every pass.
+    is_sharded = work.job.spec.parallel.strategy != "ddp"
+    if is_sharded:
+        use_huge_pages()
     with deferring_gc():
         # These take most of the time, and do not depend on what is staged.
         import_module("torch.distributed.fsdp")
@@ -32,6 +37,8 @@ def _train(work: WorkDir, waiting: Waiting | None) -> None:
     heartbeat.register(work, int(os.environ["RANK"]))
     nccl.log_to(work.nccl_logs / f"rank-{os.environ['RANK']}.log")
     world = World(int(os.environ["LOCAL_RANK"]), work.job.spec.parallel, work.placement.stall_seconds)
+    if is_sharded and world.device.type == "cpu":
+        unmap_freed_buffers(2**17)
     Trainer(work, world).run()
     world.destroy()
     heartbeat.unregister()

@@ -111,6 +111,24 @@ def test_a_suggested_layout_fits(plan, large, gpus, sections, expected, tmp_path
     assert plan(large, "32Gi", resources=resources, **sections)[0] == 0
 
 
+def test_a_row_that_fits_no_gpu_is_shared_by_as_few_as_it_takes(plan, saved, tmp_path):
+    model = saved("llama", max_position_embeddings=2**18)
+    data = {"train": [mixes.write_jsonl(tmp_path / "a.jsonl", [{"text": "a" * 200_000}])], "maxLength": 2**18}
+    sections = {"data": data, "resources": {"limits": {"nvidia.com/gpu": 8}}}
+
+    code, text = plan(model, "256Mi", **sections)
+    assert code == 1
+    advised = int(re.search(r"parallel.contextParallel: (\d+)", text)[1])
+
+    def code_with(size):
+        parallel = {"processesPerNode": 8, "contextParallel": size}
+        return plan(model, "256Mi", parallel=parallel, training={"gradientCheckpointing": True}, **sections)[0]
+
+    assert 1 < advised < 8
+    assert code_with(advised) == 0
+    assert code_with(advised // 2) == 1
+
+
 def test_a_gpu_of_unknown_size_gets_no_verdict(plan, large):
     code, text = plan(large, resources={"limits": {"nvidia.com/gpu": 1}})
     assert code == 0
@@ -131,8 +149,8 @@ def test_stage_warns_before_it_looks_for_weights(large, tiny_data, tmp_path, mon
     )
     with pytest.raises(Exception, match="has no safetensors weights"):
         gang.staged(tmp_path, large, tiny_data)
-    assert re.search(r"needs about 6\d\.\d GiB of memory, and has 32.0 GiB", caplog.text)
-    assert re.search(r"It would fit with parallel.nodes: \d, parallel.strategy: fsdp", caplog.text)
+    assert re.search(r"needs about 6\d\.\d GiB of memory, and has 28.8 GiB", caplog.text)
+    assert re.search(r"It would fit with parallel.nodes: \d+, parallel.strategy: fsdp", caplog.text)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -184,7 +202,7 @@ def test_a_pair_is_planned_as_one_micro_batch_after_a_reference_pass(large, tmp_
     ("gpu_memory", "host_memory", "expected"),
     [
         ("400Gi", "200Gi", None),
-        ("100Gi", "200Gi", "a tiled MLP"),
+        ("84Gi", "200Gi", "a tiled MLP"),
         ("64Gi", "200Gi", "a tiled MLP and activations offloaded to the host"),
         ("64Gi", "16Gi", "a tiled MLP"),
     ],

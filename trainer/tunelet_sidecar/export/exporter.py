@@ -1,6 +1,5 @@
 """Makes a verified folder that a server can load from a stored checkpoint."""
 
-import ctypes
 import shutil
 from collections.abc import Callable, Sequence
 from datetime import date
@@ -10,6 +9,7 @@ from tunelet_api.spec import Spec
 from tunelet_api.stored import ADAPTER_CONFIG, JOB_FILE, MANIFEST, PREDICTIONS, SCORED_WITH, SCORES_FILE
 from tunelet_model.fingerprint import check_base
 from tunelet_model.stop_tokens import GENERATION_CONFIG
+from tunelet_pod.malloc import unmap_freed_buffers
 from tunelet_sidecar.export.convert import convert
 from tunelet_sidecar.export.generation_config import write_generation_config
 from tunelet_sidecar.export.merge import merge
@@ -17,21 +17,10 @@ from tunelet_sidecar.export.shards import PushShard
 from tunelet_sidecar.export.verify import verify
 from tunelet_sidecar.export.whole_model import copy_processor_files
 
-_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 _NOT_COPIED_TO_MERGED = (
     *(ADAPTER_CONFIG, "*.safetensors", "config.json", MANIFEST, JOB_FILE, "README.md", "*.svg"),
     *(SCORES_FILE, SCORED_WITH, PREDICTIONS),
 )
-
-
-def _pin_mmap_threshold() -> None:
-    """Makes glibc return the memory of freed tensors to the operating system.
-
-    By default it raises its mmap threshold and keeps freed blocks of up to 32 MB, which add up to hundreds of MB.
-    """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 class Exporter:
@@ -45,7 +34,7 @@ class Exporter:
         self._tokenizer = tokenizer
         self._stop_tokens = stop_tokens
         self._prefix_width = prefix_width
-        _pin_mmap_threshold()
+        unmap_freed_buffers(2**20)
 
     def export(
         self,

@@ -69,6 +69,14 @@ def _takes_position_ids(model: PreTrainedModel) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
+def why_no_context_parallel(model: PreTrainedModel) -> str | None:
+    """Returns what keeps ranks from sharing a sequence, as far as the model's config tells."""
+    cause = _why_model_has_no_varlen(model) or why_position_matters(model)
+    if not cause and not _takes_position_ids(model):
+        return "the model takes no position_ids"
+    return cause
+
+
 def check_context_parallel(train_model: TrainModel, trial_fault: str | None = None) -> None:
     """Refuses `contextParallel` unless tokens meet only in variable-length attention, and know their positions.
 
@@ -76,10 +84,7 @@ def check_context_parallel(train_model: TrainModel, trial_fault: str | None = No
     """
     if train_model.spec.parallel.context_parallel == 1:
         return
-    model = train_model.model
-    cause = _why_model_has_no_varlen(model) or why_position_matters(model) or trial_fault
-    if not cause and not _takes_position_ids(model):
-        cause = "the model takes no position_ids"
+    cause = why_no_context_parallel(train_model.model) or trial_fault
     if cause:
         advice = "Use contextParallel: 1, with training.gradientCheckpointing or a lower data.maxLength"
         raise JobError(Reason.INVALID_SPEC, f"parallel.contextParallel does not work here: {cause}. {advice}")

@@ -57,7 +57,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 def _squared_norm(grad: Tensor) -> Tensor:
     """Sums in float64, as a float32 sum over millions of values drifts, and in parts, as upcasting makes a copy."""
-    parts = grad.flatten().split(2**24)
+    parts = grad.flatten().split(2**22)
     return torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts]).square().sum()
 
 

@@ -21,9 +21,11 @@ from tunelet_trainer.planner.sharding import choose_sharding
 from tunelet_trainer.planner.sizes import Sizes
 
 _SAMPLED_EXAMPLES = 4096
-# A GPU also holds its context, NCCL's buffers, and the gaps between allocations.
-_USABLE_OF_GPU = 0.9
+# A GPU also holds its context, NCCL's buffers, and the gaps between allocations. A pod also runs torchrun.
+_USABLE_SHARE = 0.9
 _MOST_NODES = 1024
+# Sharing a row further than this would save next to nothing.
+_FEWEST_TOKENS_OF_RANK = 256
 
 Changes = dict[str, Any]
 """New values by their field, such as `parallel.nodes`."""
@@ -45,8 +47,8 @@ class Node:
     def usable_memory(self) -> int | None:
         """The memory that one rank can use, if it is known."""
         if self.device == "cuda":
-            return round(self.gpu_memory * _USABLE_OF_GPU) if self.gpu_memory else None
-        return self.memory // self.processes if self.memory else None
+            return round(self.gpu_memory * _USABLE_SHARE) if self.gpu_memory else None
+        return round(self.memory * _USABLE_SHARE / self.processes) if self.memory else None
 
     def fits(self, need: Estimate) -> bool:
         """Returns whether a rank fits its device, and all that the pod offloads fits the host."""
@@ -132,18 +134,30 @@ class Plan:
         masked = self.sizes.kernels.packing and not self.sizes.kernels.varlen_attention
         return need(search_micro_batch_tokens(fits_twice, masked, spec.parallel.experts_on_cpu))
 
+    def _context_parallel_sizes(self, world_size: int) -> list[int]:
+        """Returns the numbers of ranks, above the job's own, that could share the longest row."""
+        if not self.sizes.allows_context_parallel:
+            return []
+        longest, _ = max(self._steps[-1])
+        most = min(world_size, longest // _FEWEST_TOKENS_OF_RANK)
+        return [cp for cp in range(self.spec.parallel.context_parallel + 1, most + 1) if world_size % cp == 0]
+
     def _layouts(self, nodes: int) -> Iterator[Changes]:
         """Yields the ways to parallelize the job on that many nodes, fastest first."""
         processes = self.node.processes
         world_size = nodes * processes
         fsdp = {"parallel.deepspeed": None, "parallel.expertsOnCpu": None, "parallel.strategy": "fsdp"}
         fsdp["parallel.hybridShard"] = None
-        yield {}
+        layouts: list[Changes] = [{}]
         if world_size > 1:
-            yield fsdp
+            layouts.append(fsdp)
         for ep in range(2, self.sizes.experts + 1):
             if self.sizes.experts % ep == 0 and world_size % ep == 0:
-                yield fsdp | {"parallel.expertParallel": ep, "parallel.processesPerNode": processes}
+                layouts.append(fsdp | {"parallel.expertParallel": ep, "parallel.processesPerNode": processes})
+        yield from layouts
+        for cp in self._context_parallel_sizes(world_size):
+            sharing = {"parallel.contextParallel": cp, "parallel.processesPerNode": processes}
+            yield from (layout | sharing for layout in layouts)
         if self.node.device == "cuda" and nodes == self.spec.parallel.nodes:
             if self.sizes.experts:
                 yield {"parallel.expertsOnCpu": True}

@@ -17,7 +17,7 @@ from tunelet_model.moe import fused_experts, plain_experts
 from tunelet_model.quantization import quantizable
 from tunelet_model.tiled_mlp import dense_mlps
 from tunelet_model.train_model import TrainModel
-from tunelet_trainer.kernels.plan import KernelPlan, expected_plan
+from tunelet_trainer.kernels.plan import KernelPlan, expected_plan, why_no_context_parallel
 
 
 @dataclass
@@ -28,10 +28,15 @@ class Weights:
     quantizable: int = 0
     """Frozen too, but not counted in `frozen`."""
     trainable: int = 0
+    largest_trainable: int = 0
+    """The size of the largest trainable tensor."""
 
     def __add__(self, other: "Weights") -> "Weights":
         return Weights(
-            self.frozen + other.frozen, self.quantizable + other.quantizable, self.trainable + other.trainable
+            self.frozen + other.frozen,
+            self.quantizable + other.quantizable,
+            self.trainable + other.trainable,
+            max(self.largest_trainable, other.largest_trainable),
         )
 
     @property
@@ -56,6 +61,12 @@ class Block:
     """The same where each layer saves a copy."""
     adapted_outputs: int = 0
     """The outputs of the layers that have an adapter, which DoRA saves."""
+    attention_width: int = 0
+    """The size of all query heads together."""
+    mlp_width: int = 0
+    """The intermediate size of the widest MLP."""
+    expert_gradients: int = 0
+    """The gradients that the backward pass through the experts holds at one time."""
     mlps: "Block | None" = None
     """The part of these activations that is in MLPs which can be tiled."""
 
@@ -69,12 +80,14 @@ class Sizes:
     width: int
     vocabulary: int
     heads: int
+    kv_heads: int
     experts: int
     """Per layer, if they can be sharded or kept on the CPU."""
     stored_bits: int | None
     """Of a bitsandbytes release. Its weights stay packed unless it is loaded by layer."""
     narrow_values: bool
     """Attention's values are narrower than its keys, as DeepSeek's are."""
+    allows_context_parallel: bool
     kernels: KernelPlan
 
     @property
@@ -128,7 +141,7 @@ class _Counter:
             if parameters and "Norm" in type(module).__name__:
                 block.norms += self._norm_inputs(name, parameters[0].numel())
             if module in self._experts:
-                block.activations += self._expert_activations(module, any(p.requires_grad for p in parameters))
+                self._count_experts(block, module, any(p.requires_grad for p in parameters))
         self._count_linears(block, modules)
         in_mlps = {part for mlp in mlps for part in mlp.modules()}
         if in_mlps:
@@ -141,6 +154,7 @@ class _Counter:
         for parameter in parameters:
             if parameter.requires_grad:
                 weights.trainable += parameter.numel()
+                weights.largest_trainable = max(weights.largest_trainable, parameter.numel())
             elif module in self._quantizable:
                 weights.quantizable += parameter.numel()
             else:
@@ -152,13 +166,14 @@ class _Counter:
         heads: dict[str, int] = {"q_norm": self._heads, "k_norm": self._kv_heads}
         return size * heads.get(name.rpartition(".")[2], 1)
 
-    def _expert_activations(self, experts: nn.Module, is_trainable: bool) -> int:
+    def _count_experts(self, block: Block, experts: nn.Module, is_trainable: bool) -> None:
         intermediate = experts.get_parameter("down_proj")[0].numel() // self._width
         per_expert = 3 * intermediate + self._width
         if is_trainable:
             per_expert += intermediate + self._width
         top_k: int = getattr(self._config, "num_experts_per_tok", 2)
-        return top_k * per_expert
+        block.activations += top_k * per_expert
+        block.expert_gradients = top_k * 2 * max(intermediate, self._width)
 
     def _count_linears(self, block: Block, modules: dict[str, nn.Module]) -> None:
         by_parent: dict[str, list[_Linear]] = defaultdict(list)
@@ -182,10 +197,12 @@ class _Counter:
             repeated_kv = round(2 * inner * (1 - self._kv_heads / self._heads))
             block.activations += 4 * inner - repeated_kv
             block.repeated_kv += repeated_kv
+            block.attention_width = max(block.attention_width, inner)
             if inner != self._width:
                 distinct_inputs.discard(inner)
         else:  # An MLP saves its gate, the gate's activation, and what that multiplies.
             block.activations += 3 * inner
+            block.mlp_width = max(block.mlp_width, inner)
         block.inputs += sum(distinct_inputs)
         block.copied_inputs += sum(saved_inputs)
 
@@ -204,14 +221,17 @@ def sizes_of(train_model: TrainModel) -> Sizes:
     outside = {name: module for name, module in train_model.named_modules() if module not in in_layers}
     rest = counter.count(outside, config)
     expert_counts = [len(experts.get_parameter("down_proj")) for experts in plain_experts(model).values()]
+    heads = getattr(config, "num_attention_heads", 0)
     return Sizes(
         layers=blocks or [Block()],
         rest=rest,
         width=embedding_width(model),
         vocabulary=len(model.get_output_embeddings().weight),
-        heads=getattr(config, "num_attention_heads", 0),
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
         narrow_values=hasattr(config, "qk_nope_head_dim"),
         experts=min(expert_counts, default=0),
         stored_bits=packed_bits(model),
+        allows_context_parallel=not why_no_context_parallel(model),
         kernels=expected_plan(train_model),
     )
