@@ -27,7 +27,7 @@ MODEL = {
     "initializer_range": 0.02,
 }
 RANKS = 4
-MEBIBYTES = {False: 7, True: 4}
+MEBIBYTES = {False: 7, True: 6}
 """A GPU's memory, without and with activation checkpointing. The simulated attention is slow on longer rows."""
 PRECISION = 0.03
 

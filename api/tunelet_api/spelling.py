@@ -58,7 +58,7 @@ _OTHER_TRAINERS = {
     "checkpoint.resumeFrom": "resume_from_checkpoint",
     "parallel.strategy": "fsdp fsdp_config",
     "parallel.expertParallel": "expert_parallel_size",
-    "parallel.contextParallel": "context_parallel_size sequence_parallel_degree sequence_parallel_size",
+    "parallel.contextParallel": "context_parallel_size sequence_parallel_degree sp_size cp_size",
     "output.uri": "output_dir",
     "output.publish": "push_to_hub hub_model_id",
 }
