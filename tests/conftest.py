@@ -75,8 +75,8 @@ def tiny_data(tmp_path_factory):
 def plain_matmuls():
     """Has a module's forked jobs compute with torch's own matmul, as jobs on a GPU do.
 
-    oneDNN compiles a kernel for each new shape, which is over half of a tiny job's time. It stays on in
-    training/test_methods.py and end_to_end/test_same_result.py, which have every strategy, method and dtype.
+    oneDNN compiles a kernel for each new shape, which is over half of a tiny job's time. With AVX-512 it stays on
+    in training/test_methods.py and end_to_end/test_same_result.py, which have every strategy, method and dtype.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(programs.PLAIN_MATMULS, "1")

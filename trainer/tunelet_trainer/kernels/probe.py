@@ -164,7 +164,7 @@ class _Probe:
         if lora.fusable(model) and self.passes(self_check.LORA):
             lora.patch_lora(model, trial.shared_inputs)
             yield self_check.LORA
-        has_onednn = dtype == torch.float32 and onednn.supports(device, dtype)
+        has_onednn = dtype == torch.float32 and onednn.is_faster(device, dtype)
         if has_onednn and self.passes(self_check.ONEDNN):
             linear.patch_onednn(model)
             experts.patch_onednn(model)

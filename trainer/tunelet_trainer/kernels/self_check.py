@@ -284,7 +284,7 @@ _CASES: dict[str, Callable[[Widths, torch.device], Iterator[_Case]]] = {
 def applicable(device: torch.device, dtype: torch.dtype) -> list[str]:
     """Returns the kernels that a job could pick here."""
     names = [ATTENTION, HEAD, NORMS, LORA, GROUPED_MATMUL]
-    if dtype == torch.float32 and onednn.supports(device, dtype):
+    if dtype == torch.float32 and onednn.is_faster(device, dtype):
         names.append(ONEDNN)
     if device.type == "cuda" and has_triton():
         names.append(ROUTING)
