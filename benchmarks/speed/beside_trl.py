@@ -6,44 +6,71 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from importlib.util import find_spec
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from benchmarks.speed.limit import DEVICE, FlopCounter
-from benchmarks.speed.race import ONE_GPU, Runner, managed_runners, run_round, spread
+from benchmarks.speed.peer import HAS_TRL, Options
+from benchmarks.speed.race import ONE_GPU, Runner, managed_runners, run_round, spread, torchrun
 from benchmarks.speed.workloads import Workload
+from tunelet_cli.local.limits import usable_cores
 
-PEER = "TRL" if find_spec("trl") else "transformers and peft"
-_REFINEMENTS: list[dict[str, Any]] = [{"attention": "eager"}]
-if DEVICE == "cuda" and find_spec("liger_kernel"):
-    _REFINEMENTS.append({"use_liger_kernel": True})
+PEER = "TRL" if HAS_TRL else "transformers and peft"
 HEADER = (
-    "| workload | | tokens a second | Tunelet's, times this | peak memory | first step | of the matmul rate |\n"
-    "|---|---|---|---|---|---|---|"
+    "workload",
+    "",
+    "tokens per second",
+    "Tunelet's speed-up",
+    "peak memory",
+    "first step",
+    "share of peak matmul throughput",
 )
 
 
-def _candidates(spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    batch = spec["training"]["globalBatchSize"]
-    dtype = spec["model"]["dtype"]
-    common = {"gradient_checkpointing": False, "weights": dtype}
-    sizes = (batch // 4, batch // 2, batch) if DEVICE == "cuda" else (1, 2, 4, 8)
-    for size in sizes:
-        if size and batch % size == 0:
-            yield common | {"per_device_train_batch_size": size}
-            if size > 1:
-                yield common | {"per_device_train_batch_size": size, "padding_free": True}
+@dataclass(frozen=True)
+class Result:
+    """What one trainer did on one workload."""
+
+    label: str
+    rates: list[float]
+    """The tokens per second of each round."""
+    peak_memory: str
+    first_step: float
+    first_loss: float | None
+    """None if the trainer's first step has other examples than the workload's."""
+    flops_per_token: float
+    processes: int
+
+    def speed_ups(self, other: "Result") -> list[float]:
+        """Returns how many times faster than the other it was, in each round that both have."""
+        return [ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=False)]
+
+    def share_of(self, matmul_rate: float) -> float:
+        """Returns the share of the peak matmul throughput that it reached."""
+        return statistics.median(self.rates) * self.flops_per_token / matmul_rate
+
+    def row(self, name: str, ours: "Result", matmul_rate: float) -> list[str]:
+        """Returns its line of the table."""
+        return [
+            name if self is ours else "",
+            self.label,
+            spread(self.rates, ",.0f"),
+            "" if self is ours else spread(ours.speed_ups(self), ".2f"),
+            self.peak_memory,
+            f"{self.first_step:.0f} s",
+            f"{self.share_of(matmul_rate):.0%}",
+        ]
 
 
-def peer(workload: Workload, *options: dict[str, Any]) -> list[str]:
+def peer(workload: Workload, *options: Options, processes: int = 1) -> list[str]:
     """Returns the command that trains the workload with TRL."""
     arguments = json.dumps(workload.spec), str(workload.ids_file), *map(json.dumps, options)
-    return [sys.executable, "-m", "benchmarks.speed.peer", *arguments]
+    python = torchrun(processes) if processes > 1 else [sys.executable]
+    return [*python, "-m", "benchmarks.speed.peer", *arguments]
 
 
-def fastest(workload: Workload, *options: dict[str, Any]) -> dict[str, Any]:
+def fastest(workload: Workload, *options: Options) -> Options:
     """Returns those of the options with which TRL is fastest."""
     output = subprocess.check_output(peer(workload, *options), env=os.environ | ONE_GPU)
     return dict(json.loads(output.splitlines()[-1]))
@@ -55,7 +82,7 @@ def peak_memory(runner: Runner) -> str:
         peaks = runner.host_peaks()
         cell = f"{max(peaks) / 1e9:.2f} GB"
         if len(peaks) > 2:
-            cell += f" ({sum(peaks) / 1e9:.2f} in all)"
+            cell += f" ({sum(peaks) / 1e9:.2f} in total)"
         return cell
     logged = re.findall(r" peak (\d+)", "".join(runner.lines))
     if logged:
@@ -65,15 +92,30 @@ def peak_memory(runner: Runner) -> str:
     return f"{progress['peakMemoryBytes'] / 1e9:.2f} GB"
 
 
-def rows(name: str, workload: Workload, rounds: int, steps: int, matmul_rate: float, folder: Path) -> Iterator[str]:
-    """Runs the three trainers in alternating rounds, and yields a line of the table for each."""
-    best = fastest(workload, *_candidates(workload.spec))
-    best = fastest(workload, best, *(best | more for more in _REFINEMENTS))
-    starts: dict[str, Callable[[], Runner]] = {
-        "Tunelet": lambda: Runner.of_job(folder, name, workload.spec),
-        f"{PEER}, tuned": lambda: Runner(peer(workload, best)),
-        f"{PEER}, defaults": lambda: Runner(peer(workload, {})),
-    }
+def _result(label: str, runner: Runner, rates: list[float], workload: Workload) -> Result:
+    log = "".join(runner.lines)
+    world_size = re.search(r"world size (\d+)", log)
+    processes = int(world_size[1]) if world_size else 1
+    budget = None
+    if "shared prefixes" in log:
+        budget = int(re.findall(r"up to ([\d,]+) tokens", log)[0].replace(",", ""))
+    measured = slice(1, len(runner.step_ends))
+    flop_counter = FlopCounter(Path(workload.spec["model"]["uri"]))
+    flops = sum(flop_counter.count(step, budget, processes) for step in workload.steps[measured])
+    print(label, "losses", runner.losses, "tokens per second", [round(rate) for rate in rates], file=sys.stderr)
+    return Result(
+        label=f"{label}, {processes} processes" if processes > 1 else label,
+        rates=rates,
+        peak_memory=peak_memory(runner),
+        first_step=runner.step_ends[0],
+        first_loss=None if runner.packs else runner.losses[0],
+        flops_per_token=flops / sum(workload.tokens[measured]),
+        processes=processes,
+    )
+
+
+def race(starts: dict[str, Callable[[], Runner]], workload: Workload, rounds: int, steps: int) -> list[Result]:
+    """Starts the trainers one after another, and runs them in alternating rounds."""
     with managed_runners() as runners:
         for start in starts.values():
             runners.append(start())
@@ -83,23 +125,38 @@ def rows(name: str, workload: Workload, rounds: int, steps: int, matmul_rate: fl
         for number in range(rounds):
             for offset in range(len(runners)):
                 index = (number + offset) % len(runners)  # Each round begins with another trainer.
-                rates[index].append(run_round([runners[index]], steps, workload.tokens))
-        peaks = list(map(peak_memory, runners))
+                runner = runners[index]
+                rates[index].append(run_round([runner], steps, runner.tokens if runner.packs else workload.tokens))
+        return [_result(*trainer, workload) for trainer in zip(starts, runners, rates, strict=True)]
 
-    log = "".join(runners[0].lines)
-    flop_counter = FlopCounter(Path(workload.spec["model"]["uri"]))
-    budget = None
-    if "shared prefixes" in log:
-        budget = int(re.findall(r"up to ([\d,]+) tokens", log)[0].replace(",", ""))
-    measured = slice(1, 1 + rounds * steps)
-    for label, runner, runner_rates, peak in zip(starts, runners, rates, peaks, strict=True):
-        ours = runner is runners[0]
-        print(name, label, "losses", runner.losses[: 1 + rounds], file=sys.stderr)
-        # The adapter changes nothing yet, so all must have the same loss, or they do not do the same work.
-        assert abs(runner.losses[0] / runners[0].losses[0] - 1) < 0.02, "the first losses differ"
-        flops = sum(flop_counter.count(s, budget if ours else None) for s in workload.steps[measured])
-        share = statistics.median(runner_rates) * flops / sum(workload.tokens[measured]) / matmul_rate
-        ratio = "" if ours else spread([a / b for a, b in zip(rates[0], runner_rates, strict=True)], ".2f")
-        title = name if ours else ""
-        cells = title, label, spread(runner_rates, ",.0f"), ratio, peak, f"{runner.step_ends[0]:.0f} s", f"{share:.0%}"
-        yield f"| {' | '.join(cells)} |"
+
+def check_same_work(ours: Result, *others: Result) -> None:
+    """The adapter changes nothing in the first step, so all must have the same loss there."""
+    assert ours.first_loss
+    for other in others:
+        if other.first_loss is not None and abs(other.first_loss / ours.first_loss - 1) > 0.02:
+            raise RuntimeError(f"The first loss is {ours.first_loss}, but {other.first_loss} with {other.label}")
+
+
+def against_tuned(name: str, workload: Workload, best: Options, rounds: int, steps: int, folder: Path) -> list[Result]:
+    """Returns the results of Tunelet, of tuned TRL and, on a CPU, of tuned TRL with a process for each core."""
+    packs = bool(best.get("packing"))
+    cores = usable_cores()
+    starts: dict[str, Callable[[], Runner]] = {
+        "Tunelet": lambda: Runner.of_job(folder, name, workload.spec),
+        f"{PEER}, tuned": lambda: Runner(peer(workload, best), packs=packs),
+    }
+    if DEVICE == "cpu" and cores > 1 and workload.spec["training"]["globalBatchSize"] % cores == 0:
+        # Another thread count would take another minute to compile for.
+        command = peer(workload, best | {"torch_compile": False}, processes=cores)
+        starts[f"{PEER}, tuned, a process for each core"] = lambda: Runner(command, {"OMP_NUM_THREADS": "1"}, packs)
+    results = race(starts, workload, rounds, steps)
+    check_same_work(*results)
+    return results
+
+
+def with_defaults(workload: Workload, ours: Result, rounds: int, steps: int) -> Result:
+    """Returns the result of TRL at its defaults."""
+    (result,) = race({f"{PEER}, defaults": lambda: Runner(peer(workload, {}))}, workload, rounds, steps)
+    check_same_work(ours, result)
+    return result

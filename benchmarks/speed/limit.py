@@ -9,6 +9,7 @@ import torch
 
 from tunelet_data.sampler import assign_to_ranks
 from tunelet_model.base import layers_of, meta_model
+from tunelet_model.grouped_matmul import cpu_computes_in
 from tunelet_model.onednn import matmul
 from tunelet_trainer.kernels.packing import pack
 
@@ -35,6 +36,13 @@ def matmul_rate(dtype: str) -> float:
     return max(_rate(multiply, size, getattr(torch, dtype)) for multiply in (torch.mm, matmul))
 
 
+def faster_dtype() -> str:
+    """Returns the dtype with the faster matmuls. Timing bfloat16 takes minutes on a CPU that emulates it."""
+    if DEVICE == "cpu" and not cpu_computes_in(torch.bfloat16):
+        return "float32"
+    return max(("float32", "bfloat16"), key=matmul_rate)
+
+
 class FlopCounter:
     """Counts two matmuls for each frozen weight that a token uses: one forward, and one for the input's gradient."""
 
@@ -45,12 +53,13 @@ class FlopCounter:
         self._body = sum(p[0].numel() * active_experts if p.ndim == 3 else p.numel() for p in weights)
         self._head = model.get_output_embeddings().weight.numel()
 
-    def count(self, step: Step, budget: int | None) -> int:
+    def count(self, step: Step, budget: int | None, ranks: int) -> int:
         """Returns a step's FLOPs. With a `budget`, a shared prefix counts once in each micro-batch of that size."""
         inputs = [np.array(example["inputIds"], np.int32) for example in step]
         tokens = sum(map(len, inputs))
         if budget:
-            batches = assign_to_ranks(list(map(len, inputs)), 1, budget, packed=True)[0]
+            by_rank = assign_to_ranks(list(map(len, inputs)), ranks, budget, packed=True)
+            batches = [batch for of_rank in by_rank for batch in of_rank if batch]
             tokens = sum(
                 len(s.unshared) for batch in batches for s in pack([inputs[i][:-1] for i in batch], share=True)
             )

@@ -17,15 +17,23 @@ import psutil
 
 from benchmarks.local import manifest
 
-_STEP = re.compile(r"step (\d+)/\d+ loss ([\d.]+)")
+_STEP = re.compile(r"step (\d+)/\d+ loss ([\d.]+)(?: peak \d+ tokens (\d+))?")
 GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
 ONE_GPU = {"CUDA_VISIBLE_DEVICES": GPUS[0]}
+
+
+def torchrun(processes: int) -> list[str]:
+    """Returns the start of a command that runs a program in so many processes."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
 class Runner:
     """A training program that can be paused, and whose steps are read from its log."""
 
-    def __init__(self, command: Sequence[str | Path], environment: Mapping[str, str] = {}) -> None:
+    def __init__(self, command: Sequence[str | Path], environment: Mapping[str, str] = {}, packs: bool = False) -> None:
+        self.packs = packs
+        """Whether it packs examples across steps, and so has other steps than its workload."""
         self._origin = time.perf_counter()
         self._paused_at: float | None = None
         self._process = psutil.Popen(
@@ -38,6 +46,8 @@ class Runner:
         self.step_ends: list[float] = []
         """When each step ended, in seconds for which the program was not paused."""
         self.losses: list[float] = []
+        self.tokens: list[int] = []
+        """Of each step, if the program logs them as the peer does."""
         self.lines: list[str] = []
         self._line_times: list[float] = []
         self._step_logged = threading.Condition()
@@ -58,6 +68,7 @@ class Runner:
                 self._line_times.append((self._paused_at or time.perf_counter()) - self._origin)
                 step = _STEP.search(line)
                 if step:
+                    self.tokens.append(int(step[3] or 0))
                     self.step_ends.append(self._line_times[-1])
                     self.losses.append(float(step[2]))
                     self._step_logged.notify()

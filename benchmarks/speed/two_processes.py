@@ -6,8 +6,10 @@ from pathlib import Path
 from benchmarks.speed.race import GPUS, Runner, managed_runners, run_round, spread
 from benchmarks.speed.workloads import Workload
 
+HEADER = ("workload", "one job with two ranks", "two concurrent jobs with one rank each", "scaling efficiency")
 
-def line(name: str, workload: Workload, rounds: int, steps: int, folder: Path) -> str:
+
+def row(name: str, workload: Workload, rounds: int, steps: int, folder: Path) -> list[str]:
     """Returns the workload's line of the table."""
     spec = workload.spec
     tokens = workload.tokens
@@ -27,4 +29,4 @@ def line(name: str, workload: Workload, rounds: int, steps: int, folder: Path) -
         paired = [first + second for first, second in zip(tokens[::2], tokens[1::2], strict=False)]
         rates = [(run_round(runners[:1], steps, paired), run_round(runners[1:], steps, tokens)) for _ in range(rounds)]
     together, apart = (spread(column, ",.0f") for column in zip(*rates, strict=True))
-    return f"| {name} | {together} | {apart} | {spread([a / b for a, b in rates], '.0%')} |"
+    return [name, together, apart, spread([a / b for a, b in rates], ".0%")]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import random
 import subprocess
 import sys
@@ -54,6 +55,30 @@ def local_copy(model: str, folder: Path, layers: int | None = None) -> Path:
     AutoModelForCausalLM.from_pretrained(model, config=config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return folder
+
+
+def scaled_down(workload: Workload, folder: Path) -> Workload:
+    """Returns the workload with about a tenth of the model's layers, and the same share of its vocabulary.
+
+    So the layers and the output head keep their shares of a step's time, and each matmul of a layer its shape.
+    """
+    source = workload.spec["model"]["uri"]
+    config = AutoConfig.from_pretrained(source)
+    layers = math.ceil(config.num_hidden_layers / 10)
+    vocabulary = config.vocab_size * layers // config.num_hidden_layers
+    config.num_hidden_layers = layers
+    model = AutoModelForCausalLM.from_pretrained(source, config=config)
+    model.resize_token_embeddings(vocabulary)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+
+    def wrapped(example: dict[str, list[int]]) -> dict[str, list[int]]:
+        return {key: [i % vocabulary if i >= 0 else i for i in example[key]] for key in ("inputIds", "labels")}
+
+    steps = [list(map(wrapped, step)) for step in workload.steps]
+    ids = folder / "ids.jsonl"
+    ids.write_text("".join(json.dumps(example) + "\n" for step in steps for example in step), encoding="utf-8")
+    return Workload(workload.spec | {"model": workload.spec["model"] | {"uri": str(folder)}}, ids, steps)
 
 
 def prepare(name: str, data: Path, model: Path, dtype: str, batch: int, steps: int, folder: Path) -> Workload:
