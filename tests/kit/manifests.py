@@ -132,8 +132,6 @@ BROKEN_RULES = [
             ("dynamic", {"beta_slow": 2}, "only rope_type yarn takes beta_fast, beta_slow"),
             ("yarn", {"low_freq_factor": 2}, "only rope_type llama3 takes low_freq_factor, high_freq_factor"),
             ("yarn", {"long_factor": [1, 2.5]}, "only rope_type longrope takes short_factor, long_factor"),
-            ("llama3", {"low_freq_factor": 1}, "rope_type llama3 needs low_freq_factor and high_freq_factor"),
-            ("longrope", {}, "rope_type longrope needs short_factor and long_factor"),
         ]
     ),
     ({"data": {"train": ["s3://a/b.csv", "https://c/d.csv"]}}, f"each of train must be {_READABLE}"),

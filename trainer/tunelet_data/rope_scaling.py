@@ -9,6 +9,7 @@ from tunelet_api.spec import RopeScaling
 _UNSCALED = "original_max_position_embeddings"
 # Of a model with rope parameters for each type of layer, transformers too scales only those that see the whole context.
 _FULL_ATTENTION = "full_attention"
+_REQUIRED = {"llama3": ("low_freq_factor", "high_freq_factor"), "longrope": ("short_factor", "long_factor")}
 
 
 def refusal(problem: str) -> JobError:
@@ -24,6 +25,9 @@ def scaled_part(rope_parameters: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _check_values(parameters: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuses values about which transformers only warns."""
+    for name in _REQUIRED.get(parameters["rope_type"], ()):
+        if name not in parameters:
+            raise refusal(f"rope_type {parameters['rope_type']} needs {name}")
     if (parameters.get("beta_fast") or 32) <= (parameters.get("beta_slow") or 1):
         raise refusal("beta_fast must be above beta_slow")
     if parameters["rope_type"] == "llama3" and parameters["high_freq_factor"] <= parameters["low_freq_factor"]:

@@ -41,8 +41,9 @@ class MicroBatcher:
         world: World,
         dry_step: Callable[[list[Example]], None],
         longest: Example,
+        offloads: bool = False,
     ) -> None:
-        """`dry_step` takes a step on one micro-batch without changing a weight."""
+        """`dry_step` takes a step on one micro-batch without changing a weight. `offloads` is about activations."""
         self._train_model = train_model
         self._kernels = kernels
         self._world = world
@@ -56,7 +57,9 @@ class MicroBatcher:
             return
         # An example that does not fit fails the job now, and not days later.
         self.run([(longest,)], lambda micro_batches: dry_step(examples_of(micro_batches[0])))
-        if not configured:
+        if offloads and not configured:  # The host's memory was planned for the longest row, and is not measured.
+            self.max_tokens = math.ceil(len(longest) / world.dims.cp)
+        elif not configured:
             self.max_tokens = self._search(len(longest))
         torch.cuda.reset_peak_memory_stats()  # The peak that status shows is training's.
 

@@ -1,5 +1,6 @@
 """`TrainStep`: this rank's part of an optimizer step or an evaluation, the same for every strategy and objective."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,15 @@ from torch import Tensor
 
 from tunelet_api.reasons import JobError, Reason
 from tunelet_data.example import Example
+from tunelet_model.activation_offloading import offload_activations
+from tunelet_model.base import embedding_width
 from tunelet_model.checkpoint import reader
 from tunelet_model.checkpoint.flat_shard import FlatShard
 from tunelet_model.compat.transformers import attention_implementation
 from tunelet_model.initialization import seed_from
+from tunelet_model.tiled_mlp import tile_mlps
 from tunelet_pod import heartbeat
+from tunelet_pod.process import log
 from tunelet_pod.range_socket import mount_best_from_sidecar, mount_from_sidecar
 from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.batch import MicroBatch, collate
@@ -23,7 +28,6 @@ from tunelet_trainer.forward import score_tokens
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, TokenScores
 from tunelet_trainer.kernels.lora import keeping_casts
 from tunelet_trainer.kernels.probe import probe_kernels
-from tunelet_trainer.long_rows import patch_for_long_rows
 from tunelet_trainer.micro_batch_size import MicroBatcher
 from tunelet_trainer.objectives.base import Sample, examples_of, summed_by_example
 from tunelet_trainer.objectives.registry import objective_for
@@ -31,6 +35,8 @@ from tunelet_trainer.parallel.context_parallel import SequenceShard
 from tunelet_trainer.parallel.out_of_memory import Recovery
 from tunelet_trainer.parallel.parallelize import parallelize
 from tunelet_trainer.parallel.world import World
+from tunelet_trainer.planner.choices import agree_on_choices
+from tunelet_trainer.planner.long_rows import LongRows
 
 
 @dataclass(frozen=True)
@@ -59,23 +65,36 @@ class TrainStep:
     def __init__(self, work: WorkDir, world: World, longest: Example, may_replicate: bool = True) -> None:
         """Loads the model as it is at step 0, and chooses the kernels and the micro-batch size.
 
-        `longest` has the most tokens that the job will need in one micro-batch. `may_replicate` is `parallelize`'s.
+        `longest` has the most tokens that the job will need in one micro-batch. `may_replicate` allows HSDP.
         """
         self._world = world
         self._seed = work.job.spec.training.seed
         self.objective = objective_for(work.job.spec)
         mount_from_sidecar(work)
-        self.train_model, self.strategy = parallelize(work, world, may_replicate)
+        choices = agree_on_choices(work, world, may_replicate)
+        self.train_model, self.strategy = parallelize(work, world, choices.sharding)
         self.recovery = Recovery(world, self.strategy)
         self.models_attention = attention_implementation(self.train_model.model)
         """The attention implementation that the model had before any kernel replaced it."""
         self.kernels = probe_kernels(self.train_model, self._try_plain_head, world.any_rank)
-        patch_for_long_rows(work, world, self.train_model, len(longest))
-        self.batcher = MicroBatcher(self.train_model, self.kernels, world, self._try_micro_batch, longest)
+        self._patch_for_long_rows(choices.long_rows, len(longest))
+        offloads = choices.long_rows.offloading
+        self.batcher = MicroBatcher(self.train_model, self.kernels, world, self._try_micro_batch, longest, offloads)
         for name, shard in self.strategy.state().items():
             if name.startswith(reader.MOMENTS):  # The dry steps have left their gradients there.
                 shard.values.zero_()
         self._check_resume_step(work)
+
+    def _patch_for_long_rows(self, choice: LongRows, longest: int) -> None:
+        """Wraps the layers as the kernels have left them. `longest` is the longest row's number of tokens."""
+        model = self.train_model.model
+        if choice.tiled_mlp:
+            tiles = math.ceil(longest / self._world.dims.cp / embedding_width(model))
+            tile_mlps(model, tiles if self.train_model.spec.parallel.zero_stage == 3 else None)
+        if choice.offloading:
+            offload_activations(model)
+        if any(choice) and self._world.rank == 0:
+            log.info("The longest row, of %s tokens, needs %s", f"{longest:,}", choice.describe())
 
     def _check_resume_step(self, work: WorkDir) -> None:
         world = self._world

@@ -21,14 +21,6 @@ def _only_for(rope_types: tuple[str, ...], *fields: str) -> Rule:
     )
 
 
-def _required_for(rope_type: str, first: str, second: str) -> Rule:
-    return Rule(
-        f"self.rope_type != '{rope_type}' || (has(self.{first}) && has(self.{second}))",
-        lambda scaling: scaling.rope_type != rope_type or scaling.plain().keys() >= {first, second},
-        f"rope_type {rope_type} needs {first} and {second}",
-    )
-
-
 class RopeScaling(Section):
     """A part of transformers' `rope_parameters`. Those that are left out keep the model's values."""
 
@@ -63,6 +55,4 @@ class RopeScaling(Section):
         _only_for(("yarn",), "beta_fast", "beta_slow"),
         _only_for(("llama3",), "low_freq_factor", "high_freq_factor"),
         _only_for(("longrope",), "short_factor", "long_factor"),
-        _required_for("llama3", "low_freq_factor", "high_freq_factor"),
-        _required_for("longrope", "short_factor", "long_factor"),
     )

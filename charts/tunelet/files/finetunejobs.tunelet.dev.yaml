@@ -217,10 +217,6 @@ spec:
                       message: only rope_type llama3 takes low_freq_factor, high_freq_factor
                     - rule: self.rope_type in ['longrope'] || !(has(self.short_factor) || has(self.long_factor))
                       message: only rope_type longrope takes short_factor, long_factor
-                    - rule: self.rope_type != 'llama3' || (has(self.low_freq_factor) && has(self.high_freq_factor))
-                      message: rope_type llama3 needs low_freq_factor and high_freq_factor
-                    - rule: self.rope_type != 'longrope' || (has(self.short_factor) && has(self.long_factor))
-                      message: rope_type longrope needs short_factor and long_factor
                   tokenSecret:
                     description: Hugging Face token, for a gated or private repository. `tunelet run` uses your own login instead.
                     properties:

@@ -204,7 +204,7 @@ def test_a_pair_is_planned_as_one_micro_batch_after_a_reference_pass(large, tmp_
         ("400Gi", "200Gi", None),
         ("84Gi", "200Gi", "a tiled MLP"),
         ("64Gi", "200Gi", "a tiled MLP and activations offloaded to the host"),
-        ("64Gi", "16Gi", "a tiled MLP"),
+        ("64Gi", "23Gi", "a tiled MLP"),  # It would do, if the rank itself needed none.
     ],
 )
 def test_a_long_row_gets_a_tiled_mlp_and_then_offloading(plan, large, tmp_path, gpu_memory, host_memory, expected):

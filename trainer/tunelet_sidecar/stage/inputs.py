@@ -135,8 +135,10 @@ def _exported_file(fetcher: Fetcher, uri: str, name: str) -> DataFile:
 def _trained_on(fetcher: Fetcher, uri: str) -> DataFile | None:
     try:
         return _exported_file(fetcher, uri, TRAINED_ON)
-    except JobError:  # Only Tunelet's adapters have it, and a bucket may report a missing file as forbidden.
-        return None
+    except JobError as error:
+        if error.reason == Reason.STORAGE_UNAVAILABLE:
+            raise
+        return None  # Only Tunelet's adapters have it, and a bucket may report a missing file as forbidden.
 
 
 def _fetch(spec: Spec, fetcher: Fetcher) -> Inputs:

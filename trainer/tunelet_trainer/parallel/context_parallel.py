@@ -6,9 +6,8 @@ the others' as it would under data parallelism.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,24 +20,13 @@ from tunelet_trainer.kernels.attention import PackedBatch, to_device
 from tunelet_trainer.kernels.cross_entropy import TokenScores
 from tunelet_trainer.kernels.gather import gather
 from tunelet_trainer.kernels.packing import PackedSequence
+from tunelet_trainer.parallel.all_to_all import exchange
 
 
-class _AllToAll(torch.autograd.Function):
+def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Sends entry i of the first dimension to rank i, and returns by sender what has arrived."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        received = parts.new_empty(parts.shape)
-        dist.all_to_all_single(received, parts.contiguous(), group=group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(grad_output, ctx.group), None
-
-
-_all_to_all: Callable[[Tensor, dist.ProcessGroup], Tensor] = _AllToAll.apply
+    one_each = [1] * group.size()
+    return exchange(parts, one_each, one_each, group)
 
 
 def split_heads(query_heads: int, key_heads: int, ranks: int) -> tuple[int, list[int]]:

@@ -1,9 +1,7 @@
 """Expert parallelism: an all-to-all sends each token to the rank that holds its expert, and another brings it back."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,26 +11,7 @@ from torch.nn.functional import pad
 from tunelet_model.moe import Compute
 from tunelet_model.recomputation import without_recomputation
 from tunelet_model.routing import Permutation, permute
-
-
-class _AllToAll(torch.autograd.Function):
-    """Exchanges tokens, [tokens, hidden]. The splits say how many go to each rank, and how many come from each."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, tokens: Tensor, send_splits: list[int], receive_splits: list[int], group: dist.ProcessGroup
-    ) -> Tensor:
-        ctx.reverse = (receive_splits, send_splits, group)
-        received = tokens.new_empty(sum(receive_splits), tokens.shape[1])
-        dist.all_to_all_single(received, tokens.contiguous(), receive_splits, send_splits, group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
-        return _exchange(grad_output, *ctx.reverse), None, None, None
-
-
-_exchange: Callable[..., Tensor] = _AllToAll.apply
+from tunelet_trainer.parallel.all_to_all import exchange
 
 
 @dataclass(frozen=True)
@@ -70,10 +49,10 @@ def all_to_all(group: dist.ProcessGroup, compute: Compute, tokens: Tensor, count
     `tokens` and the result are [tokens, hidden], sorted by expert. `counts`, [all experts], has each expert's number.
     """
     splits = without_recomputation(partial(_exchange_counts, group, counts))
-    received = _exchange(tokens, splits.send, splits.receive, group)
+    received = exchange(tokens, splits.send, splits.receive, group)
     if len(received):
         outputs = compute(permute(received, splits.by_expert), splits.counts)
         outputs = permute(outputs, splits.by_expert.inverted())
     else:
         outputs = _compute_nothing(compute, received, splits.counts)
-    return _exchange(outputs, splits.receive, splits.send, group)
+    return exchange(outputs, splits.receive, splits.send, group)

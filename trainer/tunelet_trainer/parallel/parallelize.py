@@ -10,19 +10,18 @@ from tunelet_model.train_model import TrainModel
 from tunelet_pod.process import log
 from tunelet_pod.workdir import WorkDir
 from tunelet_trainer.parallel.data_parallel import ddp
+from tunelet_trainer.parallel.dims import Sharding
 from tunelet_trainer.parallel.expert_parallel import all_to_all
 from tunelet_trainer.parallel.fsdp import fsdp
 from tunelet_trainer.parallel.strategy import Strategy
 from tunelet_trainer.parallel.world import World
 from tunelet_trainer.parallel.zero import Zero
-from tunelet_trainer.planner.gang import agree_on_sharding
-from tunelet_trainer.planner.sharding import with_hybrid_shard
 
 
-def parallelize(work: WorkDir, world: World, may_replicate: bool = True) -> tuple[TrainModel, Strategy]:
+def parallelize(work: WorkDir, world: World, sharding: Sharding | None = None) -> tuple[TrainModel, Strategy]:
     """Builds the model on the meta device, then loads and shards it one layer at a time.
 
-    Without `may_replicate`, FSDP shards it across all ranks, whatever the planner would choose.
+    Without a `sharding`, FSDP shards it across all ranks.
     """
     spec = work.job.spec
     model, weights = load_base(work.staged.model_dir, spec, world.device, world.readers(world.dp_mesh.get_group()))
@@ -38,8 +37,7 @@ def parallelize(work: WorkDir, world: World, may_replicate: bool = True) -> tupl
         return train_model, ddp(loader, world)
     if spec.parallel.strategy == "deepspeed":
         return train_model, Zero(loader, world)
-    planned_spec = spec if may_replicate else with_hybrid_shard(spec, False)
-    sharding = agree_on_sharding(work, planned_spec, train_model, world)
+    sharding = sharding or Sharding(replicas=1, shards=world.size, reduces_once=False)
     if world.rank == 0:
         log.info("FSDP shards the model %s", sharding.describe())
     return train_model, fsdp(loader, world, sharding)

@@ -8,6 +8,9 @@ from tunelet_trainer.memory_usage import USABLE
 if TYPE_CHECKING:
     from tunelet_trainer.planner.estimate import Estimate
 
+# What a rank takes of the host anyway: torch, CUDA's libraries, NCCL, and the buffer of an adapter's checkpoint.
+_HOST_OF_RANK = 3 * 2**30
+
 
 class LongRows(NamedTuple):
     """What a job does beyond activation checkpointing to save GPU memory. Each costs time."""
@@ -39,7 +42,7 @@ def choose_long_rows(need_of: Callable[[LongRows], "Estimate"], usable: int, hos
             break
         candidate = chosen._replace(**{name: True})
         reduced = need_of(candidate)
-        host_suffices = not host or reduced.host - need.host <= USABLE * max(0, host - need.host)
+        host_suffices = not host or reduced.host - need.host <= USABLE * max(0, host - _HOST_OF_RANK - need.host)
         if reduced.peak < need.peak and host_suffices:
             chosen = candidate
             need = reduced

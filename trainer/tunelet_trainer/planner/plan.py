@@ -1,6 +1,7 @@
 """Whether a job fits its devices and, if not, the smallest change with which it would."""
 
 import itertools
+import math
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -124,6 +125,9 @@ class Plan:
 
         if spec.training.micro_batch_tokens or self.node.device == "cpu" or not usable:
             return need(spec.training.micro_batch_tokens)
+        if long_rows.offloading:
+            longest, _ = max(self._steps[-1])
+            return need(math.ceil(longest / spec.parallel.context_parallel))
 
         def fits_twice(tokens: int) -> bool:
             """Predicts what the trainer's search will measure."""
