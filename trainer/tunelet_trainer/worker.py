@@ -17,8 +17,9 @@ from tunelet_trainer.parallel import nccl
 
 
 def _train(work: WorkDir, waiting: Waiting | None) -> None:
-    # These strategies allocate and free a buffer for every layer's weights or gradients, in every pass.
-    is_sharded = work.job.spec.parallel.strategy != "ddp"
+    # Such a job allocates and frees buffers for each layer's weights, gradients or routed tokens, in every pass.
+    parallel = work.job.spec.parallel
+    is_sharded = parallel.divides_weights or parallel.zero_stage > 0
     if is_sharded:
         use_huge_pages()
     with deferring_gc():

@@ -16,7 +16,9 @@ from tunelet_trainer.planner.state import state_of
 _MIB = 2**20
 # On a CPU, Python with its libraries and their workspaces. On a GPU, the workspaces of cuBLAS.
 _RUNTIME = {"cpu": 500 * _MIB, "cuda": 64 * _MIB}
-# The gaps between activations in glibc's heap, as a share of them. Only `ddp` keeps them there, since that is faster.
+# DeepSpeed, and torch's compiler, which it imports.
+_DEEPSPEED_ON_CPU = 100 * _MIB
+# The gaps between activations in glibc's heap, as a share of them. Plain `ddp` keeps them there, since that is faster.
 _HEAP_GAPS = 1 / 3
 
 
@@ -68,7 +70,9 @@ def estimate(
     added = max(forward + buffers.forward, backward + buffers.backward, buffers.alone)
     activations = max(forward, backward)
     runtime: float = _RUNTIME[device]
-    if device == "cpu" and spec.parallel.strategy == "ddp":
+    if device == "cpu" and rank.zero_stage:
+        runtime += _DEEPSPEED_ON_CPU
+    elif device == "cpu" and not spec.parallel.divides_weights:
         runtime += _HEAP_GAPS * activations
     host = state.host + offloaded
     return Estimate(state.weights, state.optimizer, added - activations, activations, runtime, host, long_rows)

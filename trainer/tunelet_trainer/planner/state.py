@@ -193,13 +193,13 @@ class _Zero:
         rank = self._rank
         partition = self._partition
         gathered, all_gather = self._gathered()
-        if rank.device == "cpu":  # gloo gathers into a buffer of its own.
-            gathered += all_gather
+        copy = all_gather if rank.device == "cpu" else 0  # gloo gathers into a buffer of its own.
         largest_part = self._weights.largest_trainable / rank.dims.dp_shard
         # The step flattens a sub-group's gradients, and the norm upcasts each gradient to float64.
         flattened = 0 if self._offloads_optimizer else 4 * min(partition, self._config["sub_group_size"] + largest_part)
         early, last = self._reduction()
-        buffers = Buffers(gathered, gathered + early, max(last, flattened, 12 * largest_part, self._loading()))
+        alone = max(last, flattened, 12 * largest_part, self._loading())
+        buffers = Buffers(gathered + copy, gathered + max(copy, early), alone)
 
         weights = _unsharded_bytes(rank, self._weights) / rank.dims.dp_shard
         host_weights = weights if self._offloads_params else 0
