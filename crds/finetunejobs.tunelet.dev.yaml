@@ -1038,11 +1038,10 @@ spec:
                     minimum: 1
                     type: integer
                   contextParallel:
-                    default: 1
-                    description: Number of ranks that share each sequence, for rows too long for one device. It must divide `nodes` times `processesPerNode`.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                    description: 'Number of ranks that share each sequence, for rows too long for one device. It must divide `nodes` times `processesPerNode`. Default: 1.'
                   expertsOnCpu:
                     default: false
                     description: Keep the frozen routed experts in host memory and compute them there, with the rest on the GPU.
@@ -1317,9 +1316,9 @@ spec:
               message: 'model.dtype: float16 does not work with strategy: deepspeed: use bfloat16, or strategy: fsdp'
             - rule: "!(self.parallel.expertParallel > 1 && self.parallel.strategy == 'deepspeed')"
               message: 'expertParallel does not work with strategy: deepspeed: use strategy: fsdp'
-            - rule: '!(self.parallel.contextParallel > 1 && !self.data.packing)'
+            - rule: '!(has(self.parallel.contextParallel) && self.parallel.contextParallel > 1 && !self.data.packing)'
               message: 'contextParallel does not work with data.packing: false: use data.packing: true'
-            - rule: "!(self.parallel.contextParallel > 1 && self.model.attention in ['sdpa', 'eager'])"
+            - rule: "!(has(self.parallel.contextParallel) && self.parallel.contextParallel > 1 && self.model.attention in ['sdpa', 'eager'])"
               message: 'contextParallel does not work with model.attention: sdpa or eager: use attention: auto'
             - rule: "!(self.parallel.expertsOnCpu && self.parallel.strategy == 'deepspeed')"
               message: 'expertsOnCpu does not work with strategy: deepspeed: use strategy: ddp, or stage: 3 with offloadParams'

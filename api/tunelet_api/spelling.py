@@ -58,7 +58,7 @@ _OTHER_TRAINERS = {
     "checkpoint.resumeFrom": "resume_from_checkpoint",
     "parallel.strategy": "fsdp fsdp_config",
     "parallel.expertParallel": "expert_parallel_size",
-    "parallel.contextParallel": "context_parallel_size sequence_parallel_degree sp_size cp_size",
+    "parallel.contextParallel": "context_parallel_size sequence_parallel sequence_parallel_degree sp_size cp_size",
     "output.uri": "output_dir",
     "output.publish": "push_to_hub hub_model_id",
 }
@@ -86,8 +86,10 @@ def meant(name: str, siblings: list[str], elsewhere: list[str]) -> list[str]:
     `siblings` are the fields of the section that it is in, and `elsewhere` the dotted paths of all others.
     """
     letters = _letters(name)
+    former_name = [path for path in siblings if letters == "type" and path.endswith("rope_type")]  # In transformers.
     other_trainers = [_FIELD_BY_OTHER_NAME[letters]] if letters in _FIELD_BY_OTHER_NAME else []
     guesses = (
+        former_name,
         _similar(letters, siblings, cutoff=1),
         other_trainers,
         _similar(letters, elsewhere, cutoff=1),

@@ -45,6 +45,7 @@ def test_every_name_in_the_manuals_tables_leads_to_its_counterpart():
     [
         (manifest(trainng={}), "did you mean training?"),
         (manifest(data={"epochs": 2}), "did you mean training.epochs?"),
+        (manifest(model={"ropeScaling": {"type": "yarn", "factor": 4}}), "did you mean model.ropeScaling.rope_type?"),
         (manifest(lora={"lernRate": 2}), "no such field"),
         (manifest(checkpoint={"every_steps": 2}), "did you mean checkpoint.everySteps?"),
         (manifest(run={"everySteps": 2}), "did you mean evaluation.everySteps or checkpoint.everySteps?"),

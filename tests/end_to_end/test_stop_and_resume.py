@@ -61,7 +61,8 @@ def test_a_signal_loses_no_step_from_zero_3_on_two_nodes_to_fsdp_on_three_to_ddp
     """The first run is cold: its workers import DeepSpeed themselves, and its second pod stages without torch."""
     zero_3 = {"nodes": 2, "strategy": "deepspeed", "deepspeed": {"stage": 3}}
     first = stop_at(job_in(tmp_path, parallel=zero_3), " step 6/", signal.SIGINT, cold=True)  # In the second epoch.
-    second = stop_at(job_in(tmp_path, parallel={"nodes": 3, "strategy": "fsdp"}), "gradNorm", signal.SIGTERM)
+    fsdp = {"nodes": 3, "strategy": "fsdp", "hybridShard": False}
+    second = stop_at(job_in(tmp_path, parallel=fsdp), "gradNorm", signal.SIGTERM)
     assert len(list(first.glob("__?_0.distcp"))) == 2
     assert len(list(second.glob("__?_0.distcp"))) == 3
 

@@ -79,6 +79,7 @@ def test_the_notice_about_long_rows_follows_the_scaled_context(rope_type, tmp_pa
     assert "or model.ropeScaling" in context_notices(tmp_path, 256)[0]
     assert context_notices(tmp_path, 256, scaling) == []
     assert "the model's context is 256" in context_notices(tmp_path, 257, scaling)[0]
+    assert "or a higher model.ropeScaling.factor" in context_notices(tmp_path, 257, scaling)[0]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ def test_the_notice_about_long_rows_follows_the_scaled_context(rope_type, tmp_pa
         ("phi4-mini", LONGROPE | {"original_max_position_embeddings": 64}, "sets original_max_.* to 1024"),
         ("qwen3", LONGROPE, "short_factor and long_factor must have 8 values"),
         ("qwen3", {"rope_type": "llama3", "factor": 8}, "rope_type llama3 needs low_freq_factor"),
+        ("llama3.2", LLAMA3 | {"factor": 2}, "factor replaces its own of .* would shorten"),
         ("qwen3", YARN | {"beta_slow": 40}, "beta_fast must be above beta_slow"),
         ("qwen3", LLAMA3 | {"low_freq_factor": 4}, "high_freq_factor must be above low_freq_factor"),
     ],

@@ -50,6 +50,8 @@ def scaled_settings(settings: Mapping[str, Any], scaling: RopeScaling) -> dict[s
         raise refusal("it has no rotary position embeddings (RoPE) in layers that attend to the whole context")
     if own["rope_type"] not in ("default", scaling.rope_type):
         raise refusal(f"it has learned with rope_type {own['rope_type']}, which {scaling.rope_type} would discard")
+    if scaling.factor < (own.get("factor") or 1):
+        raise refusal(f"factor replaces its own of {own['factor']:g}, so {scaling.factor:g} would shorten its context")
 
     parameters = own | scaling.plain()
     parameters.pop("type", None)  # The former name of `rope_type`.

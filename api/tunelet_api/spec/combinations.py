@@ -61,7 +61,9 @@ _EXPERT_PARALLEL = Setting(
     "expertParallel", "self.parallel.expertParallel > 1", lambda spec: spec.parallel.expert_parallel > 1
 )
 _CONTEXT_PARALLEL = Setting(
-    "contextParallel", "self.parallel.contextParallel > 1", lambda spec: spec.parallel.context_parallel > 1
+    "contextParallel",
+    "has(self.parallel.contextParallel) && self.parallel.contextParallel > 1",
+    lambda spec: spec.parallel.context_parallel_size > 1,
 )
 _PADDED = Setting("data.packing: false", "!self.data.packing", lambda spec: not spec.data.packing)
 _MASKED = Setting(

@@ -60,9 +60,9 @@ class Parallel(Section):
     expert_parallel: Count = 1
     """Number of ranks across which each layer's routed experts are sharded. It must divide the number of experts,
     and `nodes` times `processesPerNode`."""
-    context_parallel: Count = 1
+    context_parallel: Count | None = None
     """Number of ranks that share each sequence, for rows too long for one device. It must divide `nodes` times
-    `processesPerNode`."""
+    `processesPerNode`. Default: 1."""
     experts_on_cpu: bool = False
     """Keep the frozen routed experts in host memory and compute them there, with the rest on the GPU."""
 
@@ -78,8 +78,13 @@ class Parallel(Section):
             "hybridShard needs strategy: fsdp",
         ),
         _divides_ranks("expertParallel", lambda parallel: parallel.expert_parallel),
-        _divides_ranks("contextParallel", lambda parallel: parallel.context_parallel),
+        _divides_ranks("contextParallel", lambda parallel: parallel.context_parallel_size),
     )
+
+    @property
+    def context_parallel_size(self) -> int:
+        """`contextParallel`, which has no default in the CRD because an older operator would not know the field."""
+        return self.context_parallel or 1
 
     @property
     def zero_stage(self) -> int:
@@ -94,8 +99,8 @@ class Parallel(Section):
         parts = [f"ZeRO-{self.zero_stage}" if self.zero_stage else self.strategy]
         if self.expert_parallel > 1:
             parts.append(f"expertParallel {self.expert_parallel}")
-        if self.context_parallel > 1:
-            parts.append(f"contextParallel {self.context_parallel}")
+        if self.context_parallel_size > 1:
+            parts.append(f"contextParallel {self.context_parallel_size}")
         return ", ".join(parts)
 
     @property

@@ -72,6 +72,12 @@ def _describe_objective(spec: Spec, examples: Examples, steps: int) -> str:
     return f"{text}, and the KL term adds one to it and to each step" if spec.objective_type == "kto" else text
 
 
+def _host_memory(of_process: float, node: Node) -> str:
+    if node.processes == 1:
+        return gibibytes(of_process)
+    return f"{gibibytes(of_process)} ({gibibytes(of_process * node.processes)} in a pod)"
+
+
 def _verdict(plan: Plan) -> str:
     """Says whether the job fits in memory and, if it does not, which settings would make it fit."""
     node = plan.node
@@ -88,7 +94,7 @@ def _verdict(plan: Plan) -> str:
     changes, reduced_need = remedy
     memory = gibibytes(reduced_need.peak)
     if reduced_need.host:
-        memory += f" and {gibibytes(reduced_need.host)} of host memory"
+        memory += f" and {_host_memory(reduced_need.host, plan.node)} of host memory"
     settings = "".join(f"\n  {format_changes({field: value})}" for field, value in changes.items())
     return f"It does not fit. {plan.shortfall()}.\nA process would fit, in {memory}, with:{settings}"
 
@@ -159,7 +165,7 @@ def _lines(plan: Plan, examples: Examples, counts: DataCounts, footprint: Footpr
     if any(need.long_rows):
         yield f"Long rows   {need.long_rows.describe()}"
     if need.host:
-        yield f"Host memory {gibibytes(need.host)} more for each process"
+        yield f"Host memory {_host_memory(need.host, plan.node)} more for each process"
     yield f"\n{_verdict(plan)}"
 
 

@@ -121,7 +121,8 @@ def context_notices(model_dir: Path, longest: int, scaling: RopeScaling | None =
     context = _rotary_context(_text_settings(model_dir), scaling)
     if context is None or longest <= context:
         return []
+    stretching = "a higher model.ropeScaling.factor" if scaling else "model.ropeScaling"
     return [
         f"Rows have up to {longest} tokens, but the model's context is {context}. It has not learned the positions "
-        f"beyond, and servers refuse them by default; set data.maxLength: {context} or model.ropeScaling"
+        f"beyond, and servers refuse them by default; set data.maxLength: {context} or {stretching}"
     ]

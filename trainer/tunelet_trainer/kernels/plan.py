@@ -48,7 +48,7 @@ def why_no_varlen(train_model: TrainModel) -> str | None:
     spec = train_model.spec
     if spec.model.attention == "flash":
         return None
-    if spec.training.kernels == "none" and spec.parallel.context_parallel == 1:
+    if spec.training.kernels == "none" and spec.parallel.context_parallel_size == 1:
         return "training.kernels is none"
     if not spec.data.packing:
         return "data.packing is off"
@@ -82,7 +82,7 @@ def check_context_parallel(train_model: TrainModel, trial_fault: str | None = No
 
     Without `trial_fault`, which is what the probe has found, it goes by the model's config.
     """
-    if train_model.spec.parallel.context_parallel == 1:
+    if train_model.spec.parallel.context_parallel_size == 1:
         return
     cause = why_no_context_parallel(train_model.model) or trial_fault
     if cause:

@@ -24,7 +24,7 @@ class ParallelDims:
         shards = 1 if parallel.strategy == "ddp" else world_size
         if parallel.hybrid_shard:
             shards //= parallel.nodes
-        return cls(world_size // shards, shards, ep=parallel.expert_parallel, cp=parallel.context_parallel)
+        return cls(world_size // shards, shards, ep=parallel.expert_parallel, cp=parallel.context_parallel_size)
 
     @property
     def dp(self) -> int:

@@ -127,7 +127,7 @@ class Plan:
             return need(spec.training.micro_batch_tokens)
         if long_rows.offloading:
             longest, _ = max(self._steps[-1])
-            return need(math.ceil(longest / spec.parallel.context_parallel))
+            return need(math.ceil(longest / spec.parallel.context_parallel_size))
 
         def fits_twice(tokens: int) -> bool:
             """Predicts what the trainer's search will measure."""
@@ -144,7 +144,7 @@ class Plan:
             return []
         longest, _ = max(self._steps[-1])
         most = min(world_size, longest // _FEWEST_TOKENS_OF_RANK)
-        return [cp for cp in range(self.spec.parallel.context_parallel + 1, most + 1) if world_size % cp == 0]
+        return [cp for cp in range(self.spec.parallel.context_parallel_size + 1, most + 1) if world_size % cp == 0]
 
     def _layouts(self, nodes: int) -> Iterator[Changes]:
         """Yields the ways to parallelize the job on that many nodes, fastest first."""
