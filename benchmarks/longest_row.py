@@ -1,10 +1,11 @@
 """The longest row that trains on simulated GPUs of a fixed size: on one, and on four with `contextParallel: 4`.
 
-Usage: python -m benchmarks.longest_row
+Usage: python -m benchmarks.longest_row [--checkpointing]
 
 Each length is tried with a whole job. The model has the proportions of Llama-3.1-8B, at 1/32 of its width.
 """
 
+import argparse
 import json
 import os
 import sys
@@ -80,20 +81,28 @@ def longest_row(model: Path, ranks: int, checkpointing: bool, guess: int) -> tup
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpointing", action="store_true", help="with activation checkpointing; far slower")
+    checkpointing = parser.parse_args().checkpointing
     gpus = _kit("gpus")
     if not gpus.IS_SIMULATED:
         sys.exit("This needs the CPU build of torch")
     gpus.set_up()
     os.environ |= {"SIMULATED_GPUS": str(RANKS), "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    print("| activation checkpointing | GPU | one rank | four ranks | ratio, at least |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         model = _kit("tiny").save_model(Path(scratch), **MODEL)
-        for checkpointing, mebibytes in MEBIBYTES.items():
-            alone, too_long = longest_row(model, 1, checkpointing, guess=256)
-            shared, _ = longest_row(model, RANKS, checkpointing, guess=alone * 7 // 2)
-            # Against the length that fails, so that the search's precision cannot flatter the ratio.
-            cells = ["on" if checkpointing else "off", f"{mebibytes} MiB", alone, shared, f"{shared / too_long:.2f}"]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        alone, too_long = longest_row(model, 1, checkpointing, guess=256)
+        shared, _ = longest_row(model, RANKS, checkpointing, guess=alone * 7 // 2)
+    # Against the length that fails, so that the search's precision cannot flatter the ratio.
+    cells = [
+        "on" if checkpointing else "off",
+        f"{MEBIBYTES[checkpointing]} MiB",
+        alone,
+        shared,
+        f"{shared / too_long:.2f}",
+    ]
+    print("| activation checkpointing | GPU | one rank | four ranks | ratio, at least |\n|---|---|---|---|---|")
+    print(f"| {' | '.join(map(str, cells))} |")
 
 
 if __name__ == "__main__":
