@@ -200,7 +200,7 @@ def test_any_allocation_may_fail_under_hsdp(all_experts_model, undisturbed, tmp_
 def mislead_the_planner(limit, file):
     """The planner is told of 80 GiB. Each mesh that the job tries is written to the file."""
     from tunelet_trainer.parallel.world import World
-    from tunelet_trainer.planner import gang as planner
+    from tunelet_trainer.planner import choices
 
     shard_over = World.shard_over
 
@@ -211,7 +211,7 @@ def mislead_the_planner(limit, file):
         return shard_over(world, shards)
 
     World.shard_over = noted
-    planner.gpu_capacity = lambda: 80 * 2**30
+    choices.gpu_capacity = lambda: 80 * 2**30
     set_limit(limit)
 
 

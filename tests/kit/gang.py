@@ -33,6 +33,8 @@ TRAINING = {
     "seed": 5,
 }
 
+_SET_BY_TESTS = ("SIMULATED_", "CUDA_VISIBLE_DEVICES", "TUNELET_TEST_")
+
 
 def work_dirs(folder, model, data, sections, memory=None):
     """Returns each node's work directory. The output is `out` in `folder`, where a later job finds it."""
@@ -67,6 +69,8 @@ def _worker(environment, before):
     from tunelet_pod import signals
     from tunelet_trainer import worker
 
+    for name in [name for name in os.environ if name.startswith(_SET_BY_TESTS)]:
+        del os.environ[name]  # The fork server has the values of whichever test started it.
     os.environ |= environment
     signals._PARENT = os.getppid()
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))  # OpenMP read it when the fork server started.
