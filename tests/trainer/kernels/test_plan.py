@@ -1,6 +1,7 @@
 """Each optimization against plain transformers and peft, which get one example at a time."""
 
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from tests.kit.train_model import (
 from tunelet_api.reasons import JobError
 from tunelet_data.example import Example
 from tunelet_model.compat.transformers import attention_implementation
-from tunelet_trainer.kernels import attention, cross_entropy
+from tunelet_trainer.kernels import attention, blockwise_attention, cross_entropy
 
 ALL = "Optimizations: variable-length attention, shared prefixes, chunked cross-entropy"
 FAMILIES = {
@@ -52,6 +53,7 @@ def base(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setitem(cross_entropy._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 2000)
 
 
 def examples():
@@ -118,6 +120,21 @@ def test_a_family_learns_the_same_on_the_path_that_the_log_names(family, method,
     is_top1 = assert_same_gradients(train_model, plan, reference)
     with train_model.evaluating():
         assert scores_of(train_model, plan, examples()).is_top1.tolist() == is_top1
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3"])
+def test_blockwise_attention_learns_the_same(family, packing, base, tmp_path, monkeypatch):
+    """Every CPU takes it here, for the long example, and in several blocks."""
+    train_model = perturbed(base(family), method="full", model={"attention": "flash"}, data={"packing": packing})
+    reference = reference_of(train_model, base(family), tmp_path)
+    plan = probe(train_model)
+    calls = Mock(wraps=blockwise_attention.blockwise_attention)
+    monkeypatch.setattr(blockwise_attention, "blockwise_attention", calls)
+    monkeypatch.setattr(blockwise_attention, "is_faster", lambda _query, _key: True)
+    monkeypatch.setattr(blockwise_attention, "_BLOCK_ROWS", 64)
+    assert_same_gradients(train_model, plan, reference)
+    assert calls.called
 
 
 @pytest.mark.parametrize(

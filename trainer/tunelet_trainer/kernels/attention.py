@@ -1,7 +1,8 @@
 """Variable-length (varlen) attention: its cost follows each packed sequence's length, and no full mask is built.
 
 A GPU in half precision runs all sequences in one call of torch's variable-length flash attention. Elsewhere a long
-sequence goes through the fused causal kernel alone, and short ones in groups, since each call has an overhead.
+sequence goes alone through the fused causal kernel or blockwise attention, and short ones in groups, since each call
+has an overhead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from tunelet_model.compat.transformers import attention_implementation
+from tunelet_trainer.kernels import blockwise_attention as blockwise
 from tunelet_trainer.kernels.gather import gather
 from tunelet_trainer.kernels.linear import working_dtype
 from tunelet_trainer.kernels.packing import PackedSequence
@@ -36,14 +38,15 @@ def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class _Group:
-    """Consecutive sequences that share one call of `scaled_dot_product_attention`."""
+    """Consecutive sequences that share one call of an attention kernel."""
 
     def __init__(self, sequences: list[PackedSequence]) -> None:
         self._sequences = sequences
         self.query_count = sum(len(sequence.unshared) for sequence in sequences)
         self.key_indices = np.unique(np.concatenate([sequence.indices for sequence in sequences]))
+        self._additive_masks: dict[tuple[int | None, torch.dtype], Tensor | None] = {}
 
-    def mask(self, window: int | None) -> NDArray[np.bool_] | None:
+    def _mask(self, window: int | None) -> NDArray[np.bool_] | None:
         """Returns which keys each query attends to, [queries, keys].
 
         None means that the causal kernel will do, with dummy queries at the positions of the shared prefix.
@@ -64,6 +67,33 @@ class _Group:
             parts.append(part)
         return np.concatenate(parts)
 
+    def _additive_mask(self, window: int | None, like: Tensor) -> Tensor | None:
+        """Returns the mask with 0 where a query attends to a key and -inf elsewhere. All layers share it."""
+        if (window, like.dtype) not in self._additive_masks:
+            visible = self._mask(window)
+            mask = None if visible is None else to_device(visible, like.device).to(like.dtype).log_()
+            self._additive_masks[window, like.dtype] = mask
+        return self._additive_masks[window, like.dtype]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Tensors are [batch, tokens, heads, head dim], with this group's queries and keys."""
+        if len(self._sequences) == 1 and blockwise.is_faster(query, key):
+            return blockwise.blockwise_attention(query, key, value, scale, window)
+        mask = self._additive_mask(window, query)
+        dummy_queries = key.shape[1] - query.shape[1] if mask is None else 0
+        if dummy_queries:
+            query = pad(query, (0, 0, 0, 0, dummy_queries, 0))
+        output = scaled_dot_product_attention(
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            mask,
+            is_causal=mask is None,
+            scale=scale,
+            enable_gqa=key.shape[2] < query.shape[2],
+        ).transpose(1, 2)
+        return output[:, dummy_queries:] if dummy_queries else output
+
 
 def _split_into_groups(sequences: Sequence[PackedSequence]) -> Iterator[_Group]:
     members: list[PackedSequence] = []
@@ -73,23 +103,6 @@ def _split_into_groups(sequences: Sequence[PackedSequence]) -> Iterator[_Group]:
             members = []
         members.append(sequence)
     yield _Group(members)
-
-
-def _attend_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Tensors are [batch, tokens, heads, head dim]. Without a mask, the queries are those of the last keys."""
-    dummy_queries = key.shape[1] - query.shape[1] if mask is None else 0
-    if dummy_queries:
-        query = pad(query, (0, 0, 0, 0, dummy_queries, 0))
-    output = scaled_dot_product_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        mask,
-        is_causal=mask is None,
-        scale=scale,
-        enable_gqa=key.shape[2] < query.shape[2],
-    ).transpose(1, 2)
-    return output[:, dummy_queries:] if dummy_queries else output
 
 
 class _Boundaries(NamedTuple):
@@ -112,7 +125,6 @@ class PackedBatch:
         self._sequences = sorted(sequences, key=lambda sequence: sequence.unshared[0])
         self._device = device
         self._has_shared_prefix = any(sequence.shared for sequence in sequences)
-        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor | None]] = {}
         self.windows: set[int | None] = set()
         """The sliding windows that the model's layers have passed."""
         self.unsupported: set[str] = set()
@@ -146,19 +158,8 @@ class PackedBatch:
             max(key_lengths),
         )
 
-    def _additive_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
-        """Returns each group's mask, with 0 where a query attends to a key and -inf elsewhere."""
-        if (window, dtype) not in self._masks:
-            masks = []
-            for group in self._groups:
-                visible = group.mask(window)
-                masks.append(None if visible is None else to_device(visible, self._device).to(dtype).log_())
-            self._masks[window, dtype] = masks
-        return self._masks[window, dtype]
-
-    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """Attends with one call of `scaled_dot_product_attention` for each group of sequences."""
-        masks = self._additive_masks(window, query.dtype)
+    def by_group(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Attends with one call of a kernel for each group of sequences."""
         if self._has_shared_prefix:
             key = gather(key, 1, self._key_indices_by_group)
             value = gather(value, 1, self._key_indices_by_group)
@@ -170,8 +171,8 @@ class PackedBatch:
         queries = query.split([group.query_count for group in self._groups], 1)
         keys = key.split(key_counts, 1)
         values = value.split(key_counts, 1)
-        outputs = [_attend_group(*group, scale) for group in zip(queries, keys, values, masks, strict=True)]
-        return torch.cat(outputs, 1)
+        parts = zip(self._groups, queries, keys, values, strict=True)
+        return torch.cat([group.attend(q, k, v, scale, window) for group, q, k, v in parts], 1)
 
     def flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Attends with one call of variable-length flash attention. The batch dimension must be 1.
@@ -190,7 +191,7 @@ class PackedBatch:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Attends with the fastest kernel that takes these tensors."""
         uses_flash = len(query) == 1 and has_flash_attention(query.device, query.dtype, query.shape[-1])
-        kernel = self.flash if uses_flash else self.sdpa
+        kernel = self.flash if uses_flash else self.by_group
         return kernel(query, key, value, scale, window)
 
 

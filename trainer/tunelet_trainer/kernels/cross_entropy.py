@@ -20,6 +20,8 @@ from tunelet_trainer.kernels import liger
 from tunelet_trainer.kernels.linear import working_dtype
 
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**28}
+# A CPU's thread takes the softmax of so many logits at a time, which stay in its cache from one pass to the next.
+_CACHED_LOGITS = 2**18
 
 
 def chunk_rows(vocabulary: int, device: str) -> int:
@@ -121,6 +123,18 @@ class _Head:
         if self._transform.uses_liger:
             losses = liger.cross_entropy(logits, targets, self._transform.cap, with_grad)
             return -losses, logits if with_grad else None
+        if not logits.is_cpu:
+            return self._score_rows(logits, targets, with_grad)
+        size = max(1, _CACHED_LOGITS // len(self.weight)) * torch.get_num_threads()
+        parts = []
+        for rows, row_targets in zip(logits.split(size), targets.split(size), strict=True):
+            log_probs, grad_rows = self._score_rows(rows, row_targets, with_grad)
+            parts.append(log_probs)
+            if grad_rows is not None:
+                rows.copy_(grad_rows)
+        return torch.cat(parts), logits if with_grad else None
+
+    def _score_rows(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         all_log_probs = logits.log_softmax(-1, dtype=torch.float32)
         log_probs = all_log_probs.gather(1, targets[:, None])
         if not with_grad:

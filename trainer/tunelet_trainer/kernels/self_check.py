@@ -12,12 +12,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from tunelet_model import onednn, routing
 from tunelet_model.grouped_matmul import GroupedMatmul, grouped_matmul, matmul_by_expert
 from tunelet_trainer.kernels import attention, cross_entropy, experts, fused_rope, liger, lora, norm
+from tunelet_trainer.kernels import blockwise_attention as blockwise
 from tunelet_trainer.kernels.installed import has_liger, has_triton
 from tunelet_trainer.kernels.linear import onednn_linear
 from tunelet_trainer.kernels.packing import pack
@@ -90,6 +92,19 @@ class _Case:
     """The inputs that follow those, and have no gradient."""
 
 
+def _plain_attention(
+    distances: NDArray[np.int64], window: int | None, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """`distances`, [queries, keys], says how far each key is behind each query, and is negative if it is not."""
+    is_masked = torch.from_numpy((distances < 0) | (distances >= (window or np.inf))).to(query.device)
+    heads_per_key = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(heads_per_key, 1)
+    value = value.repeat_interleave(heads_per_key, 1)
+    scores = (query @ key.mT * query.shape[-1] ** -0.5).masked_fill(is_masked, -torch.inf)
+    output: Tensor = scores.softmax(-1) @ value
+    return output.transpose(1, 2)
+
+
 def _attention_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
     """Examples longer and shorter than a kernel's tile, two of them with a shared prefix; with a window and without."""
     examples = [np.r_[:20, 100:230], np.r_[:20, 300:317], np.r_[400:403]]
@@ -105,18 +120,28 @@ def _attention_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
         output, _ = attention.attend(torch.nn.Module(), *qkv, packed_batch=packed_batch, sliding_window=window)
         return output
 
-    def plain(window: int | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        is_masked = torch.from_numpy((distances < 0) | (distances >= (window or tokens))).to(device)
-        key = key.repeat_interleave(widths.heads_per_key, 1)
-        value = value.repeat_interleave(widths.heads_per_key, 1)
-        scores = (query @ key.mT * widths.head**-0.5).masked_fill(is_masked, -torch.inf)
-        output: Tensor = scores.softmax(-1) @ value
-        return output.transpose(1, 2)
-
     query_shape = (1, 2 * widths.heads_per_key, tokens, widths.head)
     key_shape = (1, 2, tokens, widths.head)
     for window in (None, 48):
-        yield _Case(partial(fused, window), partial(plain, window), [query_shape, key_shape, key_shape])
+        plain = partial(_plain_attention, distances, window)
+        yield _Case(partial(fused, window), plain, [query_shape, key_shape, key_shape])
+    if blockwise.is_available(device):
+        yield _blockwise_case(widths)
+
+
+def _blockwise_case(widths: Widths) -> _Case:
+    """Two blocks of queries, after a shared prefix. The self-check's other examples may be too short for it."""
+    queries = blockwise.block_size(widths.heads_per_key) + 5
+    keys = queries + 20
+    distances = np.arange(20, keys)[:, None] - np.arange(keys)
+
+    def fused(*qkv: Tensor) -> Tensor:
+        query, key, value = (states.transpose(1, 2).float() for states in qkv)
+        return blockwise.blockwise_attention(query, key, value, scale=None, window=None)
+
+    key_shape = (1, 1, keys, widths.head)
+    shapes: list[tuple[int, ...]] = [(1, widths.heads_per_key, queries, widths.head), key_shape, key_shape]
+    return _Case(fused, partial(_plain_attention, distances, None), shapes)
 
 
 def _head_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:

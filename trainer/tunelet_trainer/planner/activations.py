@@ -108,9 +108,10 @@ def _head(rank: Rank, supervised: int) -> float:
         return cast + 12 * supervised * sizes.vocabulary
     rows = min(supervised, chunk_rows(sizes.vocabulary, rank.device))
     logits = rows * sizes.vocabulary
-    # The logits, their log-softmax in float32, and before that their upcast. The last chunk's gradient is still there.
-    softmax_bytes = rank.dtype_bytes + (4 if rank.dtype_bytes == 4 else 8)
-    if supervised > rows:
+    softmax_bytes = rank.dtype_bytes
+    if rank.device != "cpu":  # Their log-softmax in float32, and before that their upcast. A CPU has few at a time.
+        softmax_bytes += 4 if rank.dtype_bytes == 4 else 8
+    if supervised > rows:  # The last chunk's gradient is still there.
         softmax_bytes += rank.dtype_bytes
     hidden_states = 2 * supervised * sizes.width * rank.dtype_bytes  # And their gradient.
     if not is_trainable:
