@@ -22,6 +22,8 @@ RANKS = 2
 # that rows of 128 tokens stand for rows of 2,048.
 _WIDTH = {"cuda": 256, "cpu": 512}
 _ROW_TOKENS = {"cuda": 128, "cpu": 96}
+# On a CPU, oneDNN keeps a kernel for each shape that it has met, so memory grows for some steps.
+_STEPS = {"cuda": 2, "cpu": 8}
 _LAYERS = {"cuda": 8, "cpu": 12}
 # DeepSpeed's limits, which count weights, shrunk by the same 256. With the defaults it gathers all of a small model.
 _SHRUNK_LIMITS = {
@@ -70,7 +72,10 @@ JOBS: dict[str, tuple[str, Sections]] = {
     "full, FSDP": (DENSE, FULL | FSDP),
     "full, FSDP and expert parallel": (MOE, FULL | FSDP_EXPERT_PARALLEL),
 }
-CPU_JOBS: dict[str, tuple[str, Sections]] = {"LoRA, DDP, long rows": (LONG_ROWS, {})}
+CPU_JOBS: dict[str, tuple[str, Sections]] = {
+    "LoRA, DDP, long rows": (LONG_ROWS, {}),
+    "LoRA, DDP, bfloat16": (DENSE, {"model": {"dtype": "bfloat16"}}),
+}
 GPU_JOBS: dict[str, tuple[str, Sections]] = {
     "LoRA, ZeRO-3, shrunk limits": (DENSE, _shrunk_zero(3)),
     "full, ZeRO-1, shrunk limits": (DENSE, FULL | _shrunk_zero(1)),
@@ -103,16 +108,16 @@ def _save_model(folder: Path, workload: str, device: str) -> Path:
 
 
 def compare(folder: Path, workload: str, sections: Sections, device: str) -> tuple[int, int]:
-    """Returns a job's planned and measured peak, in bytes. It takes two steps, with a row in each micro-batch."""
+    """Returns a job's planned and measured peak, in bytes. Each of its micro-batches has one row."""
     model = _save_model(folder / workload, workload, device)
     batch_size = 2 * RANKS
     row_tokens = _ROW_TOKENS[device]
     if workload == LONG_ROWS:
         batch_size = 1
         row_tokens *= 8
-    data = peak_memory.save_rows(folder / "rows.jsonl", 2 * batch_size, row_tokens)
+    data = peak_memory.save_rows(folder / "rows.jsonl", _STEPS[device] * batch_size, row_tokens)
     spec: dict[str, Any] = {
-        "training": {"maxSteps": 2, "globalBatchSize": batch_size, "microBatchTokens": row_tokens},
+        "training": {"maxSteps": _STEPS[device], "globalBatchSize": batch_size, "microBatchTokens": row_tokens},
         "parallel": {"processesPerNode": RANKS},
     }
     for name, section in sections.items():

@@ -68,7 +68,8 @@ def log_of(plan):
 
 
 def batch_of(train_model, plan, examples):
-    return collate(examples, plan.packing, train_model.prefix_width, train_model.device, plan.shared_prefixes)
+    options = plan.shared_prefixes, plan.blockwise_attention
+    return collate(examples, plan.packing, train_model.prefix_width, train_model.device, *options)
 
 
 def scores_of(train_model, plan, examples, equal_weights=True):

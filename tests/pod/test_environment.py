@@ -1,11 +1,17 @@
 import json
+import os
+import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
 
 from tests.kit import local, tiny
-from tunelet_pod.environment import trainer_environment
+from tunelet_model import onednn
+from tunelet_pod.environment import ONEDNN_CACHE_CAPACITY, trainer_environment
 
 
 def test_the_allocator_gets_expandable_segments():
@@ -56,3 +62,16 @@ def test_a_config_that_names_a_kernel_on_the_hub_fetches_nothing(hub_requests, t
 )
 def test_threads_spin_briefly_unless_the_user_says_otherwise(inherited, spins):
     assert trainer_environment(inherited).get("GOMP_SPINCOUNT") == spins
+
+
+@pytest.mark.skipif(not onednn.supports(torch.device("cpu"), torch.float32), reason="this CPU has no oneDNN")
+def test_onednn_does_not_keep_a_kernel_for_every_shape():
+    """A shape is compiled again only if both caches have dropped it."""
+    script = (
+        "import torch; from tunelet_model.compat.torch import onednn_linear\n"
+        f"for rows in (1000, 1000, *range(1, {ONEDNN_CACHE_CAPACITY} + 2), 1000):\n"
+        "    onednn_linear(torch.ones(rows, 8), torch.ones(8, 8), None)"
+    )
+    environment = trainer_environment(os.environ) | {"ONEDNN_VERBOSE": "profile_create"}
+    log = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert len(re.findall("cache_miss.*mb1000ic", log)) == 2

@@ -39,7 +39,7 @@ def matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def add_matmul(total: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     """Returns `total + inputs @ weight.T`, [tokens, outputs], in one pass. It may overwrite `total`."""
-    # In 16 bits, `addmm_` goes through oneDNN by itself, and saves a new tensor.
+    # In 16 bits, `addmm_` goes through oneDNN by itself, and allocates nothing.
     if inputs.numel() and inputs.dtype == torch.float32 and is_faster(inputs.device, inputs.dtype):
         return onednn_linear_add(total, inputs, weight)
     return total.addmm_(inputs, weight.T)

@@ -11,12 +11,18 @@ from collections.abc import Mapping
 from tunelet_api.spec import Spec
 from tunelet_pod.process import disable_bitsandbytes
 
+ONEDNN_CACHE_CAPACITY = 128
+"""How many of oneDNN's kernels a trainer keeps. Each shape of a matmul has one, of up to 1 MB. The default is 1,024."""
+
 _TRAINER_DEFAULTS = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     # torch would compile Triton kernels of its own, as for Mamba's outer products, and fail without a C compiler.
     "TORCH_DISABLE_NATIVE_JIT": "1",
+    # A kernel is freed once it has left both oneDNN's own cache and that of ideep, torch's wrapper around it.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": str(ONEDNN_CACHE_CAPACITY),
+    "LRU_CACHE_CAPACITY": str(ONEDNN_CACHE_CAPACITY),
 }
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # An idle OpenMP thread spins 300,000 times before it sleeps. On a busy machine it so takes the core from the thread

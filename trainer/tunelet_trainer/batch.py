@@ -59,9 +59,16 @@ def _soft_tokens(
 
 
 def collate(
-    examples: Sequence[Example], packed: bool, prefix_width: int | None, device: torch.device, share: bool = False
+    examples: Sequence[Example],
+    packed: bool,
+    prefix_width: int | None,
+    device: torch.device,
+    share: bool = False,
+    blockwise: bool = False,
 ) -> MicroBatch:
     """Builds a micro-batch on `device`. With `share`, a prefix that packed examples have in common is stored once.
+
+    `blockwise` allows blockwise attention.
 
     Without examples it holds one dummy token and no target, so that the loss is 0 and still reaches every parameter.
     """
@@ -78,11 +85,11 @@ def collate(
     if packed:
         sequences = pack(inputs, share)
         shape = (1, sum(len(sequence.unshared) for sequence in sequences))
-        packed_batch = PackedBatch(sequences, device)
+        packed_batch = PackedBatch(sequences, device, blockwise)
     else:
         shape = (len(inputs), max(map(len, inputs)))
         sequences = _padded(inputs, shape[1])
-        packed_batch = PackedBatch.single(shape[1], device)
+        packed_batch = PackedBatch.single(shape[1], device, blockwise)
 
     input_ids = np.zeros(shape, np.int64)
     position_ids = np.zeros(shape, np.int64)

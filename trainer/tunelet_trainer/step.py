@@ -127,7 +127,8 @@ class TrainStep:
 
     def _collate(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
         prefix_width = self.train_model.prefix_width
-        return collate(examples, self.kernels.packing, prefix_width, device, self.kernels.shared_prefixes)
+        plan = self.kernels
+        return collate(examples, plan.packing, prefix_width, device, plan.shared_prefixes, plan.blockwise_attention)
 
     def _forward(self, logit_transform: LogitTransform | None, batch: MicroBatch) -> TokenScores:
         heartbeat.send()

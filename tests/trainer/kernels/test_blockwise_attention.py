@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
+from tunelet_pod.environment import ONEDNN_CACHE_CAPACITY
 from tunelet_trainer.kernels import blockwise_attention as blockwise
-from tunelet_trainer.kernels import self_check
 
 
 def plain(query, key, value, scale, window):
@@ -50,19 +50,25 @@ def test_output_and_gradients_are_torchs(batch, queries, shared, key_heads, head
 
 
 @pytest.mark.parametrize("window", [None, 100])
-def test_what_is_saved_grows_with_the_length_and_not_with_its_square(window):
-    def saved_elements(tokens):
+def test_what_is_kept_for_the_backward_pass_grows_with_the_length_and_activation_checkpointing_drops_it(window):
+    def kept_elements(tokens):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
-            blockwise.blockwise_attention(*torch.randn(3, 1, tokens, 2, 8, requires_grad=True), None, window)
+            output = blockwise.blockwise_attention(*torch.randn(3, 1, tokens, 2, 8, requires_grad=True), None, window)
+        assert all(isinstance(value, float | int | None) for value in vars(output.grad_fn).values())
         return sum(sizes)
 
-    assert saved_elements(1000) == 2 * saved_elements(500) > 0
+    assert kept_elements(1000) == 2 * kept_elements(500) > 0
 
 
-def test_the_self_check_finds_a_wrong_result_although_its_examples_are_short(monkeypatch):
-    monkeypatch.setattr(blockwise, "is_available", lambda _device: True)
-    arguments = self_check.ATTENTION, self_check.Widths(head=8, heads_per_key=1), torch.device("cpu"), torch.float32
-    assert self_check.fault(*arguments) is None
-    monkeypatch.setattr(blockwise, "matmul", lambda inputs, weight: 1.1 * inputs @ weight.T)
-    assert "differs from plain torch" in self_check.fault(*arguments)
+def test_the_shapes_of_a_long_row_leave_room_in_the_cache_of_onednn(monkeypatch):
+    shapes = set()
+
+    def matmul(inputs, weight):
+        shapes.add((inputs.flatten(0, -2).shape, weight.shape, weight.is_contiguous()))
+        return inputs @ weight.T
+
+    monkeypatch.setattr(blockwise, "matmul", matmul)
+    key_shape = (1, 2000, 1, 8)
+    results(partial(blockwise.blockwise_attention, scale=None, window=None), [(1, 1970, 16, 8), key_shape, key_shape])
+    assert len(shapes) < ONEDNN_CACHE_CAPACITY

@@ -122,19 +122,39 @@ def test_a_family_learns_the_same_on_the_path_that_the_log_names(family, method,
         assert scores_of(train_model, plan, examples()).is_top1.tolist() == is_top1
 
 
+@pytest.fixture
+def blockwise_calls(monkeypatch):
+    """Has every CPU use blockwise attention, in several blocks and for short examples too."""
+    monkeypatch.setattr(blockwise_attention, "is_faster", lambda _device: True)
+    monkeypatch.setattr(blockwise_attention, "_MIN_SCORES", 0)
+    monkeypatch.setattr(blockwise_attention, "_BLOCK_ROWS", 64)
+    monkeypatch.setattr(attention, "blockwise_attention", Mock(wraps=attention.blockwise_attention))
+    return attention.blockwise_attention
+
+
 @pytest.mark.parametrize("packing", [True, False])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3"])
-def test_blockwise_attention_learns_the_same(family, packing, base, tmp_path, monkeypatch):
-    """Every CPU takes it here, for the long example, and in several blocks."""
+def test_blockwise_attention_learns_the_same(family, packing, base, tmp_path, blockwise_calls):
     train_model = perturbed(base(family), method="full", model={"attention": "flash"}, data={"packing": packing})
     reference = reference_of(train_model, base(family), tmp_path)
     plan = probe(train_model)
-    calls = Mock(wraps=blockwise_attention.blockwise_attention)
-    monkeypatch.setattr(blockwise_attention, "blockwise_attention", calls)
-    monkeypatch.setattr(blockwise_attention, "is_faster", lambda _query, _key: True)
-    monkeypatch.setattr(blockwise_attention, "_BLOCK_ROWS", 64)
+    assert "blockwise attention" in log_of(plan)
     assert_same_gradients(train_model, plan, reference)
-    assert calls.called
+    assert blockwise_calls.called
+
+
+@pytest.mark.parametrize("kernels", ["auto", "none"])
+def test_torchs_kernel_stands_in_for_blockwise_attention_that_is_wrong_or_turned_off(
+    kernels, base, tmp_path, blockwise_calls, monkeypatch
+):
+    monkeypatch.setattr(blockwise_attention, "matmul", lambda inputs, weight: 1.1 * inputs @ weight.T)
+    train_model = perturbed(base("llama"), model={"attention": "flash"}, training={"kernels": kernels})
+    reference = reference_of(train_model, base("llama"), tmp_path)
+    plan = probe(train_model)
+    assert plan.varlen_attention
+    assert ("Turned off blockwise attention" in str(plan.notices)) == (kernels == "auto")
+    assert_same_gradients(train_model, plan, reference)
+    assert not blockwise_calls.called
 
 
 @pytest.mark.parametrize(

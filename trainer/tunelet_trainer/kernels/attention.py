@@ -18,7 +18,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from tunelet_model.compat.transformers import attention_implementation
-from tunelet_trainer.kernels import blockwise_attention as blockwise
+from tunelet_trainer.kernels.blockwise_attention import blockwise_attention, is_long_enough
 from tunelet_trainer.kernels.gather import gather
 from tunelet_trainer.kernels.linear import working_dtype
 from tunelet_trainer.kernels.packing import PackedSequence
@@ -40,8 +40,9 @@ def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
 class _Group:
     """Consecutive sequences that share one call of an attention kernel."""
 
-    def __init__(self, sequences: list[PackedSequence]) -> None:
+    def __init__(self, sequences: list[PackedSequence], blockwise: bool) -> None:
         self._sequences = sequences
+        self._blockwise = blockwise and len(sequences) == 1
         self.query_count = sum(len(sequence.unshared) for sequence in sequences)
         self.key_indices = np.unique(np.concatenate([sequence.indices for sequence in sequences]))
         self._additive_masks: dict[tuple[int | None, torch.dtype], Tensor | None] = {}
@@ -77,8 +78,8 @@ class _Group:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Tensors are [batch, tokens, heads, head dim], with this group's queries and keys."""
-        if len(self._sequences) == 1 and blockwise.is_faster(query, key):
-            return blockwise.blockwise_attention(query, key, value, scale, window)
+        if self._blockwise and is_long_enough(query, key):
+            return blockwise_attention(query, key, value, scale, window)
         mask = self._additive_mask(window, query)
         dummy_queries = key.shape[1] - query.shape[1] if mask is None else 0
         if dummy_queries:
@@ -95,14 +96,14 @@ class _Group:
         return output[:, dummy_queries:] if dummy_queries else output
 
 
-def _split_into_groups(sequences: Sequence[PackedSequence]) -> Iterator[_Group]:
+def _split_into_groups(sequences: Sequence[PackedSequence]) -> Iterator[list[PackedSequence]]:
     members: list[PackedSequence] = []
     for sequence in sequences:
         if members and sequence.unshared[-1] - members[0].unshared[0] >= _GROUP_QUERIES:
-            yield _Group(members)
+            yield members
             members = []
         members.append(sequence)
-    yield _Group(members)
+    yield members
 
 
 class _Boundaries(NamedTuple):
@@ -121,9 +122,11 @@ class PackedBatch:
     The attention methods take and return tensors of the shape [batch, tokens, heads, head dim].
     """
 
-    def __init__(self, sequences: Sequence[PackedSequence], device: torch.device) -> None:
+    def __init__(self, sequences: Sequence[PackedSequence], device: torch.device, blockwise: bool = False) -> None:
         self._sequences = sorted(sequences, key=lambda sequence: sequence.unshared[0])
         self._device = device
+        self.blockwise = blockwise
+        """Whether long sequences go through blockwise attention."""
         self._has_shared_prefix = any(sequence.shared for sequence in sequences)
         self.windows: set[int | None] = set()
         """The sliding windows that the model's layers have passed."""
@@ -131,13 +134,13 @@ class PackedBatch:
         """What the model asked of its attention, and did not get."""
 
     @classmethod
-    def single(cls, length: int, device: torch.device) -> Self:
+    def single(cls, length: int, device: torch.device, blockwise: bool = False) -> Self:
         """Returns the boundaries of a batch in which each entry is one sequence."""
-        return cls([PackedSequence(np.arange(length), 0)], device)
+        return cls([PackedSequence(np.arange(length), 0)], device, blockwise)
 
     @cached_property
     def _groups(self) -> list[_Group]:
-        return list(_split_into_groups(self._sequences))
+        return [_Group(members, self.blockwise) for members in _split_into_groups(self._sequences)]
 
     @cached_property
     def _key_indices_by_group(self) -> Tensor:

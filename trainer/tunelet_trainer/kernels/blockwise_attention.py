@@ -5,7 +5,7 @@ head at a time through MKL. Here a block meets only the keys that it can see, an
 are one matmul of oneDNN. As in flash attention, the backward pass computes the probabilities again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,22 +14,22 @@ from torch import Tensor
 from tunelet_model import onednn
 from tunelet_model.onednn import matmul
 
-# Queries times the heads of one key head. Their scores against a thousand keys about fill a core's cache.
+# A block's scores have one row for each query and head. With a thousand keys, they about fill a core's cache.
 _BLOCK_ROWS = 384
 # With fewer scores for each key head, or with more threads, the calls' overhead takes what the matmuls gain.
 _MIN_SCORES = 100_000
 _MAX_THREADS = 2
 
 
-def is_available(device: torch.device) -> bool:
-    """Returns whether this process would use it for a long sequence."""
+def is_faster(device: torch.device) -> bool:
+    """Returns whether it beats torch's kernel in this process, given a sequence that `is_long_enough`."""
     return onednn.is_faster(device, torch.float32) and torch.get_num_threads() <= _MAX_THREADS
 
 
-def is_faster(query: Tensor, key: Tensor) -> bool:
-    """Returns whether it beats torch's kernel on these tensors, [batch, tokens, heads, head dim]."""
-    scores = query.shape[1] * key.shape[1] * query.shape[2] // key.shape[2]
-    return scores >= _MIN_SCORES and is_available(query.device)
+def is_long_enough(query: Tensor, key: Tensor) -> bool:
+    """The tensors are those of one sequence, [batch, tokens, heads, head dim]."""
+    heads_per_key = query.shape[2] // key.shape[2]
+    return query.shape[1] * key.shape[1] * heads_per_key >= _MIN_SCORES
 
 
 def block_size(heads_per_key: int) -> int:
@@ -38,7 +38,7 @@ def block_size(heads_per_key: int) -> int:
 
 
 class _Block(NamedTuple):
-    """Consecutive queries, and the consecutive keys that they attend to."""
+    """Consecutive queries, and the consecutive keys that they are scored against."""
 
     queries: slice
     keys: slice
@@ -46,17 +46,29 @@ class _Block(NamedTuple):
     """[queries, the last few keys], to be added to the scores. Every query sees the keys before those."""
 
 
-def _blocks(query_count: int, key_count: int, size: int, window: int | None) -> Iterator[_Block]:
+def _key_multiple(key_count: int) -> int:
+    """Returns what a block's keys are rounded up to a multiple of. oneDNN compiles a kernel for each new shape."""
+    return 1 << max(5, key_count.bit_length() - 4)
+
+
+def _blocks(query_count: int, key_count: int, heads_per_key: int, window: int | None) -> Iterator[_Block]:
     """Splits the queries, which are those of the last keys. All masks are views of one."""
+    size = block_size(heads_per_key)
     window = window if window and window < key_count else None
     earlier = window - 1 if window else 0  # The mask's columns before the block's own keys.
-    hidden = torch.full((size, earlier + size), -torch.inf)
-    mask = hidden.triu(earlier + 1) + hidden.tril(-1) if window else hidden.triu(1)
+    hidden = torch.full((size, earlier + size + _key_multiple(key_count)), -torch.inf)
+    mask = hidden.triu(earlier + 1)
+    if window:
+        mask += hidden.tril(-1)
     for start in range(0, query_count, size):
         count = min(size, query_count - start)
         position = key_count - query_count + start
-        keys = slice(max(0, position - earlier) if window else 0, position + count)
-        yield _Block(slice(start, start + count), keys, mask[:count, max(0, earlier - position) : earlier + count])
+        first_key = max(0, position - earlier) if window else 0
+        end = position + count
+        if first_key == 0:  # Once the window is full, all blocks have one shape anyway.
+            end = min(key_count, end + -end % _key_multiple(end))
+        columns = slice(max(0, earlier - position), earlier + end - position)
+        yield _Block(slice(start, start + count), slice(first_key, end), mask[:count, columns])
 
 
 def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
@@ -79,20 +91,20 @@ def _probabilities(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
 
 class _BlockwiseAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[_Block], scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         batch, _, key_heads, _ = key.shape
         queries = _by_key_head(query, key_heads).mul_(scale)
         keys = _by_key_head(key, key_heads).squeeze(2)
         values = _by_key_head(value, key_heads).squeeze(2)
         outputs = queries.new_empty(*queries.shape[:-1], value.shape[-1])
-        for head_query, head_key, head_value, head_output in zip(queries, keys, values, outputs, strict=True):
-            for rows, columns, mask in blocks:
-                probabilities = _probabilities(head_query[rows], head_key[columns], mask)
-                head_output[rows].flatten(0, 1).copy_(matmul(probabilities, head_value[columns].T))
+        for rows, columns, mask in _blocks(queries.shape[1], keys.shape[1], queries.shape[2], window):
+            for head in range(len(keys)):
+                probabilities = _probabilities(queries[head, rows], keys[head, columns], mask)
+                outputs[head, rows].flatten(0, 1).copy_(matmul(probabilities, values[head, columns].T))
         output = _by_token(outputs, batch).detach()
         ctx.save_for_backward(queries, keys, values, output)
-        ctx.blocks = blocks
         ctx.scale = scale
+        ctx.window = window
         return output
 
     @staticmethod
@@ -104,11 +116,11 @@ class _BlockwiseAttention(torch.autograd.Function):
         # The softmax's backward pass subtracts each query's mean gradient, weighted by its probabilities.
         means = _by_key_head((grad_output * output).sum(-1, keepdim=True), key_heads)
         grad_queries = torch.empty_like(queries)
-        # These two are transposed, since oneDNN copies its first operand if that is.
+        # These two are [heads, head dim, tokens]. The other way round, oneDNN would copy each block's scores.
         grad_keys = keys.new_zeros(keys.mT.shape)
         grad_values = values.new_zeros(values.mT.shape)
-        for head in range(len(keys)):
-            for rows, columns, mask in ctx.blocks:
+        for rows, columns, mask in _blocks(queries.shape[1], keys.shape[1], queries.shape[2], ctx.window):
+            for head in range(len(keys)):
                 query = queries[head, rows]
                 key = keys[head, columns]
                 grad = grad_outputs[head, rows].flatten(0, 1)
@@ -127,6 +139,4 @@ _blockwise_attention: Callable[..., Tensor] = _BlockwiseAttention.apply
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
     """Attends with float32 tensors, [batch, tokens, heads, head dim]. The queries are those of the last keys."""
-    size = block_size(query.shape[2] // key.shape[2])
-    blocks = list(_blocks(query.shape[1], key.shape[1], size, window))
-    return _blockwise_attention(query, key, value, blocks, query.shape[3] ** -0.5 if scale is None else scale)
+    return _blockwise_attention(query, key, value, query.shape[3] ** -0.5 if scale is None else scale, window)

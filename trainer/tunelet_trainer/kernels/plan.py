@@ -21,6 +21,8 @@ class KernelPlan:
     varlen_attention: bool = False
     """Variable-length attention, which builds no mask."""
     shared_prefixes: bool = False
+    blockwise_attention: bool = False
+    """On a CPU, variable-length attention uses it for long sequences."""
     logit_transform: LogitTransform | None = None
     """Set if chunked cross-entropy replaces the head."""
     log_lines: tuple[str, ...] = ()

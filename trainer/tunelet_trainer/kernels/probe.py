@@ -17,7 +17,17 @@ from tunelet_model.grouped_matmul import leaves_idle_gradients_unwritten, matmul
 from tunelet_model.moe import fused_experts, plain_experts
 from tunelet_model.train_model import TrainModel
 from tunelet_trainer.batch import MicroBatch, collate
-from tunelet_trainer.kernels import experts, fused_rope, liger, linear, lora, norm, rope, self_check
+from tunelet_trainer.kernels import (
+    blockwise_attention,
+    experts,
+    fused_rope,
+    liger,
+    linear,
+    lora,
+    norm,
+    rope,
+    self_check,
+)
 from tunelet_trainer.kernels.attention import VARLEN, PackedBatch
 from tunelet_trainer.kernels.cross_entropy import LogitTransform, detect_logit_transform
 from tunelet_trainer.kernels.installed import has_liger, has_triton
@@ -81,6 +91,10 @@ class _Probe:
         cause = f"on {where} it {fault}" if fault else "it fails the self-check on another rank"
         self.notices.append(f"Turned off {kernel}: {cause}")
         return False
+
+    def passes_on_cpus(self, kernel: str, is_faster: bool) -> bool:
+        """Returns whether a CPU's kernel is faster and right on every rank. The nodes' CPUs may differ."""
+        return self._train_model.device.type == "cpu" and not self._any_rank(not is_faster) and self.passes(kernel)
 
     def _trial(self, share: bool = False) -> _Trial:
         gradients: list[Tensor] = []
@@ -165,7 +179,7 @@ class _Probe:
             lora.patch_lora(model, trial.shared_inputs)
             yield self_check.LORA
         has_onednn = dtype == torch.float32 and onednn.is_faster(device, dtype)
-        if has_onednn and self.passes(self_check.ONEDNN):
+        if self.passes_on_cpus(self_check.ONEDNN, has_onednn):
             linear.patch_onednn(model)
             experts.patch_onednn(model)
             yield self_check.ONEDNN
@@ -266,6 +280,9 @@ def probe_kernels(
         used += [self_check.HEAD, self_check.LIGER_HEAD] if uses_liger else [self_check.HEAD]
     used += probe.patch_layers(trial)
     used += probe.patch_experts()
+    if not no_varlen and probe.passes_on_cpus(self_check.BLOCKWISE, blockwise_attention.is_faster(train_model.device)):
+        plan = replace(plan, blockwise_attention=True)
+        used.append(self_check.BLOCKWISE)
     if train_model.device.type == "cuda" and not probe.has_liger:
         lines.append("SwiGLU, RoPE and the head's softmax are not fused: install tunelet[liger]")
     summary = f"Optimizations: {', '.join(used) or 'none'}"

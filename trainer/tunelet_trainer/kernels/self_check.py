@@ -27,6 +27,7 @@ from tunelet_trainer.launch.failures import is_gpu_out_of_memory
 
 # Their names in the log.
 ATTENTION = "variable-length attention"
+BLOCKWISE = "blockwise attention"
 HEAD = "chunked cross-entropy"
 NORMS = "fused RMSNorm"
 LORA = "fused LoRA"
@@ -125,12 +126,10 @@ def _attention_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
     for window in (None, 48):
         plain = partial(_plain_attention, distances, window)
         yield _Case(partial(fused, window), plain, [query_shape, key_shape, key_shape])
-    if blockwise.is_available(device):
-        yield _blockwise_case(widths)
 
 
-def _blockwise_case(widths: Widths) -> _Case:
-    """Two blocks of queries, after a shared prefix. The self-check's other examples may be too short for it."""
+def _blockwise_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
+    """Two blocks of queries, after a shared prefix."""
     queries = blockwise.block_size(widths.heads_per_key) + 5
     keys = queries + 20
     distances = np.arange(20, keys)[:, None] - np.arange(keys)
@@ -141,7 +140,7 @@ def _blockwise_case(widths: Widths) -> _Case:
 
     key_shape = (1, 1, keys, widths.head)
     shapes: list[tuple[int, ...]] = [(1, widths.heads_per_key, queries, widths.head), key_shape, key_shape]
-    return _Case(fused, partial(_plain_attention, distances, None), shapes)
+    yield _Case(fused, partial(_plain_attention, distances, None), shapes)
 
 
 def _head_cases(widths: Widths, device: torch.device) -> Iterator[_Case]:
@@ -290,6 +289,7 @@ def _swiglu_cases(widths: Widths, _device: torch.device) -> Iterator[_Case]:
 
 _CASES: dict[str, Callable[[Widths, torch.device], Iterator[_Case]]] = {
     ATTENTION: _attention_cases,
+    BLOCKWISE: _blockwise_cases,
     HEAD: _head_cases,
     NORMS: lambda widths, device: _norm_cases(norm.forward_on(device), widths),
     LORA: _lora_cases,
@@ -311,6 +311,8 @@ def applicable(device: torch.device, dtype: torch.dtype) -> list[str]:
     names = [ATTENTION, HEAD, NORMS, LORA, GROUPED_MATMUL]
     if dtype == torch.float32 and onednn.is_faster(device, dtype):
         names.append(ONEDNN)
+    if blockwise.is_faster(device):
+        names.append(BLOCKWISE)
     if device.type == "cuda" and has_triton():
         names.append(ROUTING)
         if experts.needs_triton_matmul(device, dtype):

@@ -6,7 +6,6 @@ the others' as it would under data parallelism.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +18,6 @@ from tunelet_trainer.batch import MicroBatch, SoftTokens
 from tunelet_trainer.kernels.attention import PackedBatch, to_device
 from tunelet_trainer.kernels.cross_entropy import TokenScores
 from tunelet_trainer.kernels.gather import gather
-from tunelet_trainer.kernels.packing import PackedSequence
 from tunelet_trainer.parallel.all_to_all import exchange
 
 
@@ -43,10 +41,10 @@ def split_heads(query_heads: int, key_heads: int, ranks: int) -> tuple[int, list
 class _HeadParallelBatch(PackedBatch):
     """The boundaries of the whole micro-batch. Its attention takes and returns this rank's slice of the tokens."""
 
-    def __init__(self, sequences: Sequence[PackedSequence], device: torch.device, group: dist.ProcessGroup) -> None:
-        super().__init__(sequences, device)
+    def __init__(self, whole: MicroBatch, device: torch.device, group: dist.ProcessGroup) -> None:
+        super().__init__(whole.sequences, device, whole.packed_batch.blockwise)
         self._group = group
-        self._tokens = sum(len(sequence.unshared) for sequence in sequences)
+        self._tokens = sum(len(sequence.unshared) for sequence in whole.sequences)
 
     def _to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From [1, slice, heads, head dim] to [1, tokens, this rank's heads, head dim], in one all-to-all."""
@@ -115,7 +113,7 @@ class SequenceShard:
             position_ids=own_tokens(whole.position_ids),
             supervised_indices=supervised_indices,
             targets=targets,
-            packed_batch=_HeadParallelBatch(whole.sequences, device, group),
+            packed_batch=_HeadParallelBatch(whole, device, group),
             soft_tokens=soft_tokens,
             first_token=start,
         )

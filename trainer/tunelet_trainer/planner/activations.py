@@ -109,7 +109,8 @@ def _head(rank: Rank, supervised: int) -> float:
     rows = min(supervised, chunk_rows(sizes.vocabulary, rank.device))
     logits = rows * sizes.vocabulary
     softmax_bytes = rank.dtype_bytes
-    if rank.device != "cpu":  # Their log-softmax in float32, and before that their upcast. A CPU has few at a time.
+    # The logits' upcast and their log-softmax, in float32. A CPU's thread has these for only a few tokens at a time.
+    if rank.device != "cpu":
         softmax_bytes += 4 if rank.dtype_bytes == 4 else 8
     if supervised > rows:  # The last chunk's gradient is still there.
         softmax_bytes += rank.dtype_bytes

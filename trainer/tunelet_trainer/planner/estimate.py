@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from tunelet_api.spec import Spec
 from tunelet_data.sampler import MICRO_BATCH_TOKENS, assign_to_ranks
+from tunelet_model import onednn
+from tunelet_pod.environment import ONEDNN_CACHE_CAPACITY
 from tunelet_trainer.parallel.dims import ParallelDims
 from tunelet_trainer.planner.activations import Step as Step
 from tunelet_trainer.planner.activations import activations_of
@@ -18,6 +22,8 @@ _MIB = 2**20
 _RUNTIME = {"cpu": 500 * _MIB, "cuda": 64 * _MIB}
 # DeepSpeed, and torch's compiler, which it imports.
 _DEEPSPEED_ON_CPU = 100 * _MIB
+# The kernels that oneDNN has compiled, at an average size. A few steps with different lengths fill its cache.
+_ONEDNN_CACHE = ONEDNN_CACHE_CAPACITY * _MIB / 2
 # The gaps between activations in glibc's heap, as a share of them. Plain `ddp` keeps them there, since that is faster.
 _HEAP_GAPS = 1 / 3
 
@@ -54,6 +60,14 @@ def _micro_batches(rank: Rank, steps: list[Step]) -> Iterator[Step]:
                 yield [step[index] for index in indices]
 
 
+def _uses_onednn(rank: Rank) -> bool:
+    """Whether the matmuls would go through oneDNN on this machine's CPU. In 16 bits, torch's own do."""
+    device = torch.device(rank.device)
+    if rank.dtype_bytes < 4:
+        return onednn.is_faster(device, torch.bfloat16)
+    return rank.spec.training.kernels != "none" and onednn.is_faster(device, torch.float32)
+
+
 def estimate(
     sizes: Sizes, spec: Spec, device: str, world: int, steps: list[Step], shared: int = 0, long_rows: LongRows = NEITHER
 ) -> Estimate:
@@ -70,6 +84,8 @@ def estimate(
     added = max(forward + buffers.forward, backward + buffers.backward, buffers.alone)
     activations = max(forward, backward)
     runtime: float = _RUNTIME[device]
+    if _uses_onednn(rank):
+        runtime += _ONEDNN_CACHE
     if device == "cpu" and rank.zero_stage:
         runtime += _DEEPSPEED_ON_CPU
     elif device == "cpu" and not spec.parallel.divides_weights:
