@@ -30,6 +30,11 @@ def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
     return supports(device, dtype) and (has_avx512 or dtype != torch.float32)
 
 
+def replaces_mkl(device: torch.device, dtype: torch.dtype) -> bool:
+    """Returns whether calling oneDNN gains over torch's own matmuls. In 16 bits, those go through oneDNN anyway."""
+    return dtype == torch.float32 and is_faster(device, dtype)
+
+
 def matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `inputs @ weight.T + bias` on any device, without a gradient. `weight` is [outputs, inputs]."""
     if inputs.numel() and is_faster(inputs.device, inputs.dtype):
@@ -39,7 +44,6 @@ def matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def add_matmul(total: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     """Returns `total + inputs @ weight.T`, [tokens, outputs], in one pass. It may overwrite `total`."""
-    # In 16 bits, `addmm_` goes through oneDNN by itself, and allocates nothing.
-    if inputs.numel() and inputs.dtype == torch.float32 and is_faster(inputs.device, inputs.dtype):
+    if inputs.numel() and replaces_mkl(inputs.device, inputs.dtype):
         return onednn_linear_add(total, inputs, weight)
     return total.addmm_(inputs, weight.T)

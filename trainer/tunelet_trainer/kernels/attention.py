@@ -40,9 +40,8 @@ def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
 class _Group:
     """Consecutive sequences that share one call of an attention kernel."""
 
-    def __init__(self, sequences: list[PackedSequence], blockwise: bool) -> None:
+    def __init__(self, sequences: list[PackedSequence]) -> None:
         self._sequences = sequences
-        self._blockwise = blockwise and len(sequences) == 1
         self.query_count = sum(len(sequence.unshared) for sequence in sequences)
         self.key_indices = np.unique(np.concatenate([sequence.indices for sequence in sequences]))
         self._additive_masks: dict[tuple[int | None, torch.dtype], Tensor | None] = {}
@@ -76,9 +75,11 @@ class _Group:
             self._additive_masks[window, like.dtype] = mask
         return self._additive_masks[window, like.dtype]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None, blockwise: bool
+    ) -> Tensor:
         """Tensors are [batch, tokens, heads, head dim], with this group's queries and keys."""
-        if self._blockwise and is_long_enough(query, key):
+        if blockwise and len(self._sequences) == 1 and is_long_enough(query, key):
             return blockwise_attention(query, key, value, scale, window)
         mask = self._additive_mask(window, query)
         dummy_queries = key.shape[1] - query.shape[1] if mask is None else 0
@@ -96,14 +97,14 @@ class _Group:
         return output[:, dummy_queries:] if dummy_queries else output
 
 
-def _split_into_groups(sequences: Sequence[PackedSequence]) -> Iterator[list[PackedSequence]]:
+def _split_into_groups(sequences: Sequence[PackedSequence]) -> Iterator[_Group]:
     members: list[PackedSequence] = []
     for sequence in sequences:
         if members and sequence.unshared[-1] - members[0].unshared[0] >= _GROUP_QUERIES:
-            yield members
+            yield _Group(members)
             members = []
         members.append(sequence)
-    yield members
+    yield _Group(members)
 
 
 class _Boundaries(NamedTuple):
@@ -140,7 +141,7 @@ class PackedBatch:
 
     @cached_property
     def _groups(self) -> list[_Group]:
-        return [_Group(members, self.blockwise) for members in _split_into_groups(self._sequences)]
+        return list(_split_into_groups(self._sequences))
 
     @cached_property
     def _key_indices_by_group(self) -> Tensor:
@@ -175,7 +176,7 @@ class PackedBatch:
         keys = key.split(key_counts, 1)
         values = value.split(key_counts, 1)
         parts = zip(self._groups, queries, keys, values, strict=True)
-        return torch.cat([group.attend(q, k, v, scale, window) for group, q, k, v in parts], 1)
+        return torch.cat([group.attend(q, k, v, scale, window, self.blockwise) for group, q, k, v in parts], 1)
 
     def flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Attends with one call of variable-length flash attention. The batch dimension must be 1.

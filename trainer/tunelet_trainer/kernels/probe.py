@@ -178,8 +178,7 @@ class _Probe:
         if lora.fusable(model) and self.passes(self_check.LORA):
             lora.patch_lora(model, trial.shared_inputs)
             yield self_check.LORA
-        has_onednn = dtype == torch.float32 and onednn.is_faster(device, dtype)
-        if self.passes_on_cpus(self_check.ONEDNN, has_onednn):
+        if self.passes_on_cpus(self_check.ONEDNN, onednn.replaces_mkl(device, dtype)):
             linear.patch_onednn(model)
             experts.patch_onednn(model)
             yield self_check.ONEDNN

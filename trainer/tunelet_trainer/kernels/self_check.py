@@ -309,7 +309,7 @@ _CASES: dict[str, Callable[[Widths, torch.device], Iterator[_Case]]] = {
 def applicable(device: torch.device, dtype: torch.dtype) -> list[str]:
     """Returns the kernels that a job could pick here."""
     names = [ATTENTION, HEAD, NORMS, LORA, GROUPED_MATMUL]
-    if dtype == torch.float32 and onednn.is_faster(device, dtype):
+    if onednn.replaces_mkl(device, dtype):
         names.append(ONEDNN)
     if blockwise.is_faster(device):
         names.append(BLOCKWISE)
